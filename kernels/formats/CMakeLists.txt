@@ -1,0 +1,3 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_library(quern_formats STATIC ${sources})
+target_link_libraries(quern_formats PUBLIC absl::status absl::statusor absl::status_macros absl::strings absl::str_format)
