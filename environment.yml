@@ -30,6 +30,7 @@ dependencies:
   - mesa-lavapipe=26.2.3
   - vulkan-validation-layers=1.4.341
   - clang-tools=22.1
+  - clang-22=22.1 # For the built-in headers that clang-tidy needs.
   - buf=1.66.0
   - grpcurl=1.9.3
   - shellcheck=0.11.0
