@@ -17,10 +17,13 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 find_package(absl CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
+find_package(Protobuf CONFIG REQUIRED)
+find_package(gRPC CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 add_subdirectory(kernels)
+add_subdirectory(proto)
 
 if(QUERN_BUILD_TESTS)
   enable_testing()
