@@ -1,1 +1,4 @@
 find_package(GTest CONFIG REQUIRED)
+
+add_subdirectory(support)
+add_subdirectory(formats)
