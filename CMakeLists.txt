@@ -24,6 +24,7 @@ find_package(Threads REQUIRED)
 
 add_subdirectory(kernels)
 add_subdirectory(proto)
+add_subdirectory(client)
 
 if(QUERN_BUILD_TESTS)
   enable_testing()
