@@ -22,19 +22,23 @@ void DrawBlock(const TypeInfo& info, double typical, std::mt19937_64& random, st
     DecodeBlocks(info.type, block, values);
     double sum = 0, squares = 0;
     for (const double value : values) sum += value, squares += value * value;
-    const double size = std::sqrt(squares / double(values.size())), mean = sum / double(values.size());
-    if (!std::isnormal(size)) return INFINITY;
-    return std::max(0.0, std::abs(std::log2(size / typical)) - 0.7) + std::max(0.0, std::abs(mean) / size - 0.6);
+    const double mean = sum / double(values.size()), spread = std::sqrt(squares / double(values.size()) - mean * mean);
+    if (!std::isnormal(spread)) return INFINITY;
+    return std::max(0.0, std::abs(std::log2(spread / typical)) - 0.7) + std::max(0.0, std::log2(std::abs(mean) / typical) + 1);
   };
-  std::ranges::generate(block, [&] { return std::byte(random()); });
-  double best = wildness();
-  for (int tries = 0; best > 0 && (tries < 10000 || std::isinf(best)); ++tries) {
-    std::byte& byte = block[(block.size() - 8 + random() % 16) % block.size()];
-    const std::byte before = std::exchange(byte, std::byte(random()));
-    if (const double now = wildness(); now <= best) {
-      best = now;
-    } else {
-      byte = before;
+  // A search can get stuck, where scale and offset cancel, and some types have no block of the wanted size at all.
+  for (int attempt = 0;; ++attempt) {
+    std::ranges::generate(block, [&] { return std::byte(random()); });
+    double best = wildness();
+    for (int change = 0; change < 3000; ++change) {
+      if (best <= 0.25 * attempt) return;
+      std::byte& byte = block[(block.size() - 8 + random() % 16) % block.size()];
+      const std::byte before = std::exchange(byte, std::byte(random()));
+      if (const double now = wildness(); now <= best) {
+        best = now;
+      } else {
+        byte = before;
+      }
     }
   }
 }

@@ -1,0 +1,6 @@
+set(QUERN_GGML_DIR "" CACHE PATH "An install prefix of ggml, built with GGML_BACKEND_DL, to compare against")
+
+if(QUERN_GGML_DIR)
+  add_subdirectory(ggml)
+endif()
+add_subdirectory(kernels)

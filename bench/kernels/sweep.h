@@ -1,0 +1,14 @@
+// Times every launch that the planner could choose, to check and calibrate its cost model.
+#pragma once
+
+#include <ostream>
+#include <span>
+
+#include "bench/kernels/quern_runner.h"
+
+namespace quern::bench {
+
+// Writes one CSV line for each cell and launch. False if any gave a wrong result.
+bool Sweep(VulkanEngine& engine, std::span<const Cell> cells, std::ostream& csv);
+
+}  // namespace quern::bench
