@@ -16,7 +16,7 @@ find_package(mimalloc CONFIG REQUIRED)
 add_executable(quern cli/bench.cc cli/compute.cc cli/main.cc cli/models.cc)
 target_compile_definitions(quern PRIVATE QUERN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(quern PRIVATE
-  mimalloc quern_load quern_npy quern_wire absl::random_random CLI11::CLI11 nlohmann_json::nlohmann_json)
+  mimalloc quern_load quern_npy quern_wire absl::log_globals absl::random_random CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Parsing flags needs no speed, and optimizing CLI11 is most of this file's compile time.
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_OPTIONS -O0)
 install(TARGETS quern)

@@ -97,6 +97,7 @@ class GrpcTransport final : public Transport {
   struct UnaryCall {
     uint64_t tag = 0;
     size_t connection = 0;
+    bool second_try = false;
     grpc::ClientContext context;
     std::unique_ptr<grpc::ClientAsyncResponseReader<v1::ComputeResponse>> rpc;
     v1::ComputeResponse response;
@@ -105,7 +106,7 @@ class GrpcTransport final : public Transport {
   };
 
   void Send(uint64_t tag) override {
-    if (streams_.empty()) return SendUnary(tag, ++cursor_ % stubs_.size());
+    if (streams_.empty()) return SendUnary(tag, ++cursor_ % stubs_.size(), /*second_try=*/false);
     Stream& stream = NextStream();
     stream.unsent.push_back(tag);
     stream.unanswered.insert(tag);
@@ -206,16 +207,17 @@ class GrpcTransport final : public Transport {
     if (stream.writing) return stream.context.TryCancel();
     const size_t connection = stream.index % stubs_.size();
     stubs_[connection].reset();
-    for (const uint64_t tag : stream.unanswered) SendUnary(tag, connection);
+    for (const uint64_t tag : stream.unanswered) SendUnary(tag, connection, /*second_try=*/true);
     spent_stream_ = std::move(streams_[stream.index]);
   }
 
-  void SendUnary(uint64_t tag, size_t connection) {
+  void SendUnary(uint64_t tag, size_t connection, bool second_try) {
     v1::StreamRequest request;
     if (!Prepare(tag, request)) return;
     UnaryCall& call = **unary_calls_.insert(std::make_unique<UnaryCall>()).first;
     call.tag = tag;
     call.connection = connection;
+    call.second_try = second_try;
     call.on_finished = [this, &call](bool) { Finish(call); };
     call.context.set_deadline(FromNow(Find(tag)->deadline));
     Stub& stub = Connection(connection);
@@ -227,8 +229,11 @@ class GrpcTransport final : public Transport {
 
   void Finish(UnaryCall& call) {
     // A failed channel refuses calls until its backoff ends, even once the server is back.
-    if (call.status.error_code() == grpc::StatusCode::UNAVAILABLE) stubs_[call.connection].reset();
-    if (!call.status.ok()) {
+    const bool unavailable = call.status.error_code() == grpc::StatusCode::UNAVAILABLE;
+    if (unavailable) stubs_[call.connection].reset();
+    if (unavailable && !call.second_try) {
+      SendUnary(call.tag, call.connection, /*second_try=*/true);
+    } else if (!call.status.ok()) {
       End(call.tag, FromGrpc(call.status, address_));
     } else if (const Exchange* exchange = Find(call.tag)) {
       End(call.tag, Deliver(call.response, *exchange->call));

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 
+#include "absl/log/globals.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/commands.h"
@@ -183,6 +184,7 @@ int Main(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   quern::KeepGrpcOnPollingThreads();
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);  // What gRPC would log reaches the user as a status.
   try {
     return quern::cli::Main(argc, argv);
   } catch (const std::bad_alloc&) {

@@ -109,7 +109,7 @@ absl::StatusOr<Header> TakeHeader(std::string_view& contents) {
     return absl::InvalidArgumentError("it is a zip archive, such as .npz or .pt; write one array with numpy.save");
   }
   if (!absl::ConsumePrefix(&contents, kMagic)) return absl::InvalidArgumentError("it is not a .npy file");
-  const absl::Status truncated = absl::InvalidArgumentError("it ends inside its header");
+  absl::Status truncated = absl::InvalidArgumentError("it ends inside its header");
   if (contents.size() < 2) return truncated;
   const int version = static_cast<uint8_t>(contents[0]);
   if (version < 1 || version > 3) {

@@ -34,6 +34,6 @@ struct Measurement {
 };
 
 std::string TableHeader();
-std::string TableRow(const Measurement& measurement);
+std::string TableRow(const Measurement& run);
 
 }  // namespace quern::load
