@@ -2,5 +2,6 @@ set(QUERN_GGML_DIR "" CACHE PATH "An install prefix of ggml, built with GGML_BAC
 
 if(QUERN_GGML_DIR)
   add_subdirectory(ggml)
+  add_subdirectory(calls)
 endif()
 add_subdirectory(kernels)
