@@ -25,6 +25,7 @@ find_package(Threads REQUIRED)
 add_subdirectory(shaders)
 add_subdirectory(kernels)
 add_subdirectory(proto)
+add_subdirectory(server)
 add_subdirectory(client)
 
 if(QUERN_BUILD_TESTS)

@@ -21,9 +21,8 @@ uint64_t NonZero(uint64_t digest) { return std::max<uint64_t>(digest, 1); }
 
 WeightDigest::WeightDigest(const WeightSpec& spec, std::span<const uint64_t> shape)
     : row_bytes_(spec.RowBytes()),
-      description_(Hash(
-          std::array<uint64_t, 4>{static_cast<uint64_t>(spec.type), Hash(shape), Hash(spec.scales), Hash(spec.bias)})) {
-}
+      description_(Hash(std::array<uint64_t, 4>{static_cast<uint64_t>(spec.type), Hash(shape), Hash(spec.scales),
+                                                Hash(spec.bias)})) {}
 
 void WeightDigest::AddRows(uint64_t offset, std::span<const std::byte> rows) {
   uint64_t sum = 0;

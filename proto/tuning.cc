@@ -1,6 +1,7 @@
 #include "proto/tuning.h"
 
 #include <grpc/impl/channel_arg_names.h>
+#include <malloc.h>
 
 #include <array>
 #include <cstdlib>
@@ -24,6 +25,12 @@ void KeepGrpcOnPollingThreads() {
   setenv("GRPC_EXPERIMENTS",  // NOLINT(concurrency-mt-unsafe): no thread has started.
          "-event_engine_client,-event_engine_listener,-event_engine_callback_cq,-event_engine_for_all_other_endpoints",
          /*replace=*/0);
+}
+
+void KeepFreedPages() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);  // The largest that glibc takes.
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+  mallopt(M_TOP_PAD, 16 << 20);
 }
 
 }  // namespace quern

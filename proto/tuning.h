@@ -1,4 +1,4 @@
-// gRPC settings that both ends need for tensor traffic. Everything stays correct without them, only slower.
+// Settings that both ends need for tensor traffic. Everything stays correct without them, only slower.
 #pragma once
 
 #include <span>
@@ -17,5 +17,9 @@ std::span<const ChannelArgument> TransportArguments();
 // halves a small call's time. It changes the whole process, so only a program's main may call it, before any thread
 // starts or gRPC is used. A GRPC_EXPERIMENTS that is already set wins.
 void KeepGrpcOnPollingThreads();
+
+// Makes the heap keep up to 64 MiB of freed pages a thread. By default it returns them, and each large message then
+// spends most of its time faulting them back in. This too is for a program's main alone.
+void KeepFreedPages();
 
 }  // namespace quern
