@@ -11,12 +11,10 @@ target_link_libraries(quern_load PUBLIC quern_client PRIVATE absl::synchronizati
 add_library(quern_npy STATIC cli/npy.cc)
 target_link_libraries(quern_npy PUBLIC quern_formats)
 
-# mimalloc keeps its pages, where glibc's heap would fault each large message's in anew.
-find_package(mimalloc CONFIG REQUIRED)
 add_executable(quern cli/bench.cc cli/compute.cc cli/main.cc cli/models.cc)
 target_compile_definitions(quern PRIVATE QUERN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(quern PRIVATE
-  mimalloc quern_load quern_npy quern_wire absl::log_globals absl::random_random CLI11::CLI11 nlohmann_json::nlohmann_json)
+  quern_load quern_npy quern_wire absl::log_globals absl::random_random CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Parsing flags needs no speed, and optimizing CLI11 is most of this file's compile time.
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_OPTIONS -O0)
 install(TARGETS quern)

@@ -184,6 +184,7 @@ int Main(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   quern::KeepGrpcOnPollingThreads();
+  quern::KeepFreedPages();
   absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);  // What gRPC would log reaches the user as a status.
   try {
     return quern::cli::Main(argc, argv);
