@@ -7,8 +7,6 @@ namespace {
 
 // Halving a product is worth its second pass over the weights only if a half takes at most this part of the time.
 constexpr double kWorthwhileCut = 0.7;
-// Past this many slices a product is cut whatever that costs, since drivers reset a GPU that stays busy for seconds.
-constexpr int kMostSlices = 100;
 // Cuts at multiples of this leave whole tiles, and tensors aligned to 16 bytes.
 constexpr uint64_t kTokenStep = 16;
 
@@ -93,7 +91,7 @@ FairQueue::Cut FairQueue::CutToSlice(const Job& lead, uint64_t tokens, absl::Dur
   while (whole.estimate > slice && whole.tokens > 1) {
     const uint64_t half = DivideUp(whole.tokens, 2);
     const Cut part = cut_at(half > 4 * kTokenStep ? DivideUp(half, kTokenStep) * kTokenStep : half);
-    if (part.estimate > kWorthwhileCut * whole.estimate && whole.estimate < kMostSlices * slice) break;
+    if (part.estimate > kWorthwhileCut * whole.estimate) break;
     whole = part;
   }
   return whole;

@@ -158,7 +158,7 @@ TEST_F(ComputeTest, AnFfnIsFoundByLayerWithItsArchitecturesActivationAndBiases) 
 TEST_F(ComputeTest, ClientsShareOneProductBesideABadRequest) {
   Start();
   Occupy();
-  std::vector<std::future<absl::StatusOr<v1::ComputeResponse>>> calls;
+  std::deque<std::future<absl::StatusOr<v1::ComputeResponse>>> calls;
   for (int i = 0; i < 8; ++i) {
     calls.push_back(std::async(std::launch::async, [this, i] {
       return RawClient(server_->address()).Call(MulMatId("experts", Filled({1, 256}, i), {i % 4}));
@@ -179,7 +179,7 @@ TEST_F(ComputeTest, ClientsShareOneProductBesideABadRequest) {
 
 TEST_F(ComputeTest, ManyBusyStreamsEachGetTheirOwnAnswers) {
   Start();
-  std::vector<std::jthread> threads;
+  std::deque<std::jthread> threads;
   for (int thread = 0; thread < 8; ++thread) {
     threads.emplace_back([this, thread] {
       RawClient client(server_->address());
@@ -191,7 +191,7 @@ TEST_F(ComputeTest, ManyBusyStreamsEachGetTheirOwnAnswers) {
       });
       for (int i = 0; i < 400; ++i) {
         const v1::StreamResponse response = stream.Receive();
-        EXPECT_THAT(Outcome(response), Gives(256 * (1000 * thread + response.tag())));
+        EXPECT_THAT(Outcome(response), Gives(256. * (1000. * thread + response.tag())));
         EXPECT_EQ(++answers[response.tag()], 1);
       }
     });

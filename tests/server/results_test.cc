@@ -162,8 +162,8 @@ class TrafficTest : public testing::Test {
 };
 
 TEST_F(TrafficTest, ConcurrentRequestsShareADispatchAndEachGetsItsOwnRows) {
-  std::vector<v1::StreamRequest> requests;
-  for (uint64_t i = 0; i < 32; ++i) requests.push_back(MulMat("ones", Filled({1 + i % 3, 4096}, i)));
+  std::vector<v1::StreamRequest> requests(32);
+  for (uint64_t i = 0; i < 32; ++i) requests[i] = MulMat("ones", Filled({1 + i % 3, 4096}, i));
   const auto excess = [&] {
     return server->Metric("quern_batch_requests_sum") - server->Metric("quern_batch_requests_count");
   };

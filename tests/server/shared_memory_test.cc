@@ -175,6 +175,7 @@ TEST_F(SharedMemoryTest, ADeadClientsMemoryLastsOnlyWhileTheGpuUsesIt) {
     const ShmRequest request = session.Place(Small());
     for (uint32_t i = 0; i < kShmRingEntries; ++i) session.Send(request);
     ASSERT_TRUE(MetricReaches("quern_queued_requests", kShmRingEntries));
+    ASSERT_TRUE(Eventually([&] { return !engine_.submissions().empty(); }));
   }
   ASSERT_TRUE(Eventually([&] { return Metric(R"(quern_requests_total{call="MulMat",code="CANCELLED"})") > 0; }));
   EXPECT_EQ(Metric("quern_shared_memory_bytes"), kBytes);
