@@ -28,6 +28,8 @@ add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(client)
 
+install(TARGETS quern quern-server)
+
 if(QUERN_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,7 +1,6 @@
 name: quern
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   # Build
   - cxx-compiler=2.0.0
@@ -23,7 +22,6 @@ dependencies:
   - cli11=2.7.2
   - xxhash=0.8.3
   - nlohmann_json=3.12.0
-  - mimalloc=3.4.1
   # Tests and lint
   - gtest=1.17.0
   - gmock=1.17.0

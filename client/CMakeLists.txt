@@ -17,4 +17,3 @@ target_link_libraries(quern PRIVATE
   quern_load quern_npy quern_wire absl::log_globals absl::random_random CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Parsing flags needs no speed, and optimizing CLI11 is most of this file's compile time.
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_OPTIONS -O0)
-install(TARGETS quern)
