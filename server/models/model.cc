@@ -27,21 +27,21 @@ std::optional<Activation> ActivationOf(std::string_view architecture) {
 
 }  // namespace
 
-Model::Model(std::string name, std::string architecture, std::vector<ResidentWeight> weights)
+Model::Model(std::string name, std::string architecture, std::vector<NamedWeight> weights)
     : name_(std::move(name)),
       architecture_(std::move(architecture)),
       weights_(std::move(weights)),
       activation_(ActivationOf(architecture_)) {
-  std::ranges::sort(weights_, {}, &ResidentWeight::name);
+  std::ranges::sort(weights_, {}, &NamedWeight::name);
   ModelDigest digest(architecture_);
-  for (const ResidentWeight& weight : weights_) {
+  for (const NamedWeight& weight : weights_) {
     by_name_.emplace(weight.name, &weight);
     digest.AddWeight(weight.name, weight.digest);
   }
   digest_ = digest.Finish();
 }
 
-const ResidentWeight* Model::Find(std::string_view name) const {
+const NamedWeight* Model::Find(std::string_view name) const {
   const auto found = by_name_.find(name);
   return found == by_name_.end() ? nullptr : found->second;
 }

@@ -14,7 +14,7 @@
 
 namespace quern {
 
-struct ResidentWeight {
+struct NamedWeight {
   std::string name;
   std::vector<uint64_t> shape;  // [M, K], [E, M, K] or [A3, A2, M, K].
   uint64_t digest = 0;
@@ -25,15 +25,15 @@ struct ResidentWeight {
 
 // They belong to a model. Nothing has checked that their shapes fit together.
 struct FfnWeights {
-  const ResidentWeight* gate = nullptr;  // Null where `up` is merged.
-  const ResidentWeight* up = nullptr;
-  const ResidentWeight* down = nullptr;
+  const NamedWeight* gate = nullptr;  // Null where `up` is merged.
+  const NamedWeight* up = nullptr;
+  const NamedWeight* down = nullptr;
 };
 
 class Model {
  public:
   // The weights' names are distinct.
-  Model(std::string name, std::string architecture, std::vector<ResidentWeight> weights);
+  Model(std::string name, std::string architecture, std::vector<NamedWeight> weights);
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
@@ -41,12 +41,12 @@ class Model {
   const std::string& architecture() const { return architecture_; }
   uint64_t digest() const { return digest_; }
   // Sorted by name.
-  const std::vector<ResidentWeight>& weights() const { return weights_; }
+  const std::vector<NamedWeight>& weights() const { return weights_; }
   // No value for an architecture whose activation Quern does not know.
   std::optional<Activation> activation() const { return activation_; }
 
   // Null if there is none.
-  const ResidentWeight* Find(std::string_view name) const;
+  const NamedWeight* Find(std::string_view name) const;
 
   // A layer's experts or its dense FFN, by llama.cpp's names. NOT_FOUND names the missing weight.
   absl::StatusOr<FfnWeights> FindFfn(std::string_view layer, bool experts) const;
@@ -54,8 +54,8 @@ class Model {
  private:
   std::string name_;
   std::string architecture_;
-  std::vector<ResidentWeight> weights_;
-  absl::flat_hash_map<std::string_view, const ResidentWeight*> by_name_;
+  std::vector<NamedWeight> weights_;
+  absl::flat_hash_map<std::string_view, const NamedWeight*> by_name_;
   std::optional<Activation> activation_;
   uint64_t digest_;
 };

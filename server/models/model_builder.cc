@@ -82,7 +82,7 @@ absl::StatusOr<ModelHandle> ModelBuilder::Finish() {
   JoinWorkers();
   const absl::MutexLock lock(mutex_);
   ABSL_RETURN_IF_ERROR(status_);
-  std::vector<ResidentWeight> weights;
+  std::vector<NamedWeight> weights;
   weights.reserve(weights_.size());
   for (Pending& pending : weights_) weights.push_back(std::move(pending.result));
   return std::make_shared<const Model>(name_, architecture_, std::move(weights));

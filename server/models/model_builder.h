@@ -61,7 +61,7 @@ class ModelBuilder {
 
  private:
   struct Pending {
-    ResidentWeight result;
+    NamedWeight result;
     std::vector<WeightPiece> pieces;
     std::unique_ptr<WeightLoader> loader;
     std::optional<WeightDigest> digest;

@@ -25,14 +25,14 @@ absl::Status CheckNameIsFree(const ModelPlan& plan, const ModelStore& store) {
 
 void ShareResidentWeights(ModelPlan& plan, const ModelStore& store) {
   const std::vector<ModelHandle> models = store.List();
-  absl::flat_hash_map<uint64_t, const ResidentWeight*> by_digest;
+  absl::flat_hash_map<uint64_t, const NamedWeight*> by_digest;
   for (const ModelHandle& model : models) {
-    for (const ResidentWeight& weight : model->weights()) by_digest.emplace(weight.digest, &weight);
+    for (const NamedWeight& weight : model->weights()) by_digest.emplace(weight.digest, &weight);
   }
   for (WeightPlan& weight : plan.weights) {
     const auto found = by_digest.find(weight.digest);
     if (found == by_digest.end()) continue;
-    const ResidentWeight& twin = *found->second;
+    const NamedWeight& twin = *found->second;
     if (twin.shape == weight.shape && twin.spec().type == weight.spec.type) weight.resident = twin.weight;
   }
 }

@@ -37,7 +37,7 @@ uint64_t Count(Shape shape, uint64_t factor = 1) {
   return factor;
 }
 
-std::string Describe(const ResidentWeight& weight) {
+std::string Describe(const NamedWeight& weight) {
   return absl::StrCat("weight ", Quoted(weight.name), " of shape ", ShapeText(weight.shape));
 }
 
@@ -47,9 +47,9 @@ absl::Status CheckPin(std::string_view field, uint64_t pinned, std::string_view 
                                                     " now has digest ", DigestText(resident)));
 }
 
-absl::StatusOr<const ResidentWeight*> FindWeight(const Model& model, std::string_view field, PinnedName wanted) {
+absl::StatusOr<const NamedWeight*> FindWeight(const Model& model, std::string_view field, PinnedName wanted) {
   if (wanted.name.empty()) return Invalid(field, ".name is empty; expected the name of a weight");
-  const ResidentWeight* weight = model.Find(wanted.name);
+  const NamedWeight* weight = model.Find(wanted.name);
   if (weight == nullptr) {
     return absl::NotFoundError(absl::StrCat(field, ".name is ", Quoted(wanted.name), ", but model ",
                                             Quoted(model.name()), " has no such weight"));
@@ -59,7 +59,7 @@ absl::StatusOr<const ResidentWeight*> FindWeight(const Model& model, std::string
 }
 
 // Afterwards x has a last dimension of K, and fewer than 2^32 rows of it.
-absl::Status CheckInput(const Request& request, const ResidentWeight& weight, const Limits& limits) {
+absl::Status CheckInput(const Request& request, const NamedWeight& weight, const Limits& limits) {
   const Shape shape = request.x_shape;
   const uint32_t columns = weight.spec().columns;
   if (shape.empty() || shape.size() > kMaxRank || shape.back() != columns) {
@@ -78,7 +78,7 @@ absl::Status CheckInput(const Request& request, const ResidentWeight& weight, co
                                                    limits.max_request_bytes, ", so send fewer tokens at once"));
 }
 
-absl::Status RouteToExperts(const Request& request, const ResidentWeight& weight, Routing& routing) {
+absl::Status RouteToExperts(const Request& request, const NamedWeight& weight, Routing& routing) {
   if (weight.shape.size() > 3) return Invalid(Describe(weight), " is not a stack of experts; expected [E, M, K]");
   if (!request.ids) return Invalid("ids is absent; expected [T, U]");
   const auto& [shape, values] = *request.ids;
@@ -104,7 +104,7 @@ absl::Status RouteToExperts(const Request& request, const ResidentWeight& weight
   return absl::OkStatus();
 }
 
-absl::Status RouteBatches(Shape x, const ResidentWeight& weight, Work& work) {
+absl::Status RouteBatches(Shape x, const NamedWeight& weight, Work& work) {
   const Shape stack = Shape(weight.shape).first(weight.shape.size() - 2);
   bool fits = x.size() == weight.shape.size();
   for (size_t i = 0; fits && i < stack.size(); ++i) fits = x[i] % stack[i] == 0;
@@ -126,7 +126,7 @@ absl::Status RouteBatches(Shape x, const ResidentWeight& weight, Work& work) {
   return absl::OkStatus();
 }
 
-absl::Status ValidateMulMat(const Request& request, const ResidentWeight& weight, Work& work) {
+absl::Status ValidateMulMat(const Request& request, const NamedWeight& weight, Work& work) {
   const Shape x = request.x_shape;
   work.routing.tokens = Count(x.first(x.size() - 1));
   work.result_shape.assign(x.begin(), x.end());
@@ -134,7 +134,7 @@ absl::Status ValidateMulMat(const Request& request, const ResidentWeight& weight
   return weight.shape.size() == 2 ? absl::OkStatus() : RouteBatches(x, weight, work);
 }
 
-absl::Status ValidateMulMatId(const Request& request, const ResidentWeight& weight, Work& work) {
+absl::Status ValidateMulMatId(const Request& request, const NamedWeight& weight, Work& work) {
   const Shape x = request.x_shape;
   if ((x.size() != 2 && x.size() != 3) || x[1] == 0) return WrongShape("x", x, "[T, K], or [T, R, K] with R above 0");
   ABSL_RETURN_IF_ERROR(RouteToExperts(request, weight, work.routing));
@@ -148,7 +148,7 @@ absl::Status ValidateMulMatId(const Request& request, const ResidentWeight& weig
 }
 
 absl::Status ValidateProduct(const Request& request, const Model& model, const Limits& limits, Work& work) {
-  ABSL_ASSIGN_OR_RETURN(const ResidentWeight* weight, FindWeight(model, "weight", request.weight));
+  ABSL_ASSIGN_OR_RETURN(const NamedWeight* weight, FindWeight(model, "weight", request.weight));
   ABSL_RETURN_IF_ERROR(CheckInput(request, *weight, limits));
   work.operation.weight = weight->weight;
   return request.kind == RequestKind::kMulMat ? ValidateMulMat(request, *weight, work)
@@ -173,7 +173,7 @@ absl::StatusOr<FfnWeights> FindFfn(const Request& request, const Model& model) {
 absl::Status CheckFfnShapes(const FfnWeights& ffn) {
   const WeightSpec& down = ffn.down->spec();
   const uint32_t rows = ffn.gate == nullptr ? 2 * down.columns : down.columns;
-  for (const ResidentWeight* weight : {ffn.gate, ffn.up}) {
+  for (const NamedWeight* weight : {ffn.gate, ffn.up}) {
     if (weight == nullptr) continue;
     const WeightSpec& spec = weight->spec();
     if (spec.matrices == down.matrices && spec.rows == rows && spec.columns == down.rows) continue;
@@ -183,7 +183,7 @@ absl::Status CheckFfnShapes(const FfnWeights& ffn) {
   return absl::OkStatus();
 }
 
-absl::Status RouteFfn(const Request& request, const ResidentWeight& up, Routing& routing) {
+absl::Status RouteFfn(const Request& request, const NamedWeight& up, Routing& routing) {
   const Shape x = request.x_shape;
   if (request.ids) {
     if (x.size() != 2) return WrongShape("x", x, "[T, ", x.back(), "]");

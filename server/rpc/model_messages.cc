@@ -31,7 +31,7 @@ v1::Model DescribeModel(const Model& model) {
   description.set_name(model.name());
   description.set_digest(model.digest());
   description.set_architecture(model.architecture());
-  for (const ResidentWeight& resident : model.weights()) {
+  for (const NamedWeight& resident : model.weights()) {
     const WeightSpec& spec = resident.spec();
     v1::Weight& weight = *description.add_weights();
     weight.set_name(resident.name);

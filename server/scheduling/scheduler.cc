@@ -17,7 +17,7 @@ constexpr uint32_t kInteractiveTokens = 8;
 constexpr absl::Duration kInteractiveMemory = absl::Seconds(10);
 constexpr int kUndisturbedSlices = 4;
 // About what recording and submitting take. A second interactive batch is held until this long before the GPU is
-// free, since it grows meanwhile and would start no sooner.
+// free, since it grows meanwhile and would start no sooner, unless bulk work would overtake it.
 constexpr absl::Duration kSubmitLead = absl::Microseconds(25);
 // A thread that sleeps on the GPU cannot see new jobs, so it looks up this often.
 constexpr absl::Duration kBlockingWait = absl::Microseconds(500);
@@ -86,8 +86,8 @@ bool Scheduler::Launch(absl::Time now) {
   if (flights_.size() == Engine::kMaxSubmissions) return false;
   const size_t interactive_flights = std::ranges::count(flights_, true, &Flight::interactive);
   const bool undisturbed = now - last_interactive_ > kInteractiveMemory;
-  const bool interactive = !interactive_.empty() &&
-                           (interactive_flights == 0 || (interactive_flights == 1 && now + kSubmitLead >= gpu_free_));
+  const bool second_is_due = now + kSubmitLead >= gpu_free_ || !bulk_.empty();
+  const bool interactive = !interactive_.empty() && interactive_flights < (second_is_due ? 2U : 1U);
   const bool bulk =
       !bulk_.empty() && (undisturbed || flights_.size() - interactive_flights < Engine::kMaxSubmissions - 1);
   if (!interactive && !bulk) return false;
