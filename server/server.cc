@@ -99,13 +99,13 @@ absl::Status Server::BeginServing(std::span<const ModelFile> files, absl::Functi
     ABSL_RETURN_IF_ERROR(
         LoadModelFile(file, /*replace=*/false, backend_.engine, store_, options_.load_threads, cancelled).status());
   }
-  frontend_.Enter(Phase::kServing);
+  frontend_.Enter(ServerPhase::kServing);
   grpc_->AnnouncePhase();
   return absl::OkStatus();
 }
 
 Server::~Server() {
-  frontend_.Enter(Phase::kStopping);
+  frontend_.Enter(ServerPhase::kStopping);
   const absl::Time deadline = Now() + absl::Seconds(options_.grace_seconds);
   const auto drained = [&] { return frontend_.queued_bytes() == 0; };
   if (grpc_ != nullptr) grpc_->AnnouncePhase();
@@ -119,7 +119,7 @@ Server::~Server() {
 }
 
 Gauges Server::ReadGauges() const {
-  return {.ready = frontend_.phase() == Phase::kServing,
+  return {.ready = frontend_.phase() == ServerPhase::kServing,
           .models = store_.List().size(),
           .queued_requests = scheduler_.jobs(),
           .queued_bytes = frontend_.queued_bytes(),
@@ -128,7 +128,7 @@ Gauges Server::ReadGauges() const {
 }
 
 void Server::DeviceLost(const absl::Status& cause) {
-  frontend_.Enter(Phase::kStopping);
+  frontend_.Enter(ServerPhase::kStopping);
   on_device_lost_(cause);
 }
 

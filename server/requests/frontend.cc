@@ -65,14 +65,14 @@ void Frontend::Finish(Call& call) {
 }
 
 absl::Status Frontend::Serving() const {
-  const Phase phase = phase_;
-  if (phase == Phase::kServing) return absl::OkStatus();
-  return absl::UnavailableError(phase == Phase::kStarting ? "the server is still loading its models"
-                                                          : "the server is stopping");
+  const ServerPhase phase = phase_;
+  if (phase == ServerPhase::kServing) return absl::OkStatus();
+  return absl::UnavailableError(phase == ServerPhase::kStarting ? "the server is still loading its models"
+                                                                : "the server is stopping");
 }
 
-void Frontend::Enter(Phase phase) {
-  Phase current = phase_;
+void Frontend::Enter(ServerPhase phase) {
+  ServerPhase current = phase_;
   while (current < phase && !phase_.compare_exchange_weak(current, phase)) {
   }
 }

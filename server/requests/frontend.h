@@ -45,7 +45,7 @@ class Call : public Job {
   std::unique_ptr<HostBuffer> output;
 };
 
-enum class Phase : uint8_t { kStarting, kServing, kStopping };
+enum class ServerPhase : uint8_t { kStarting, kServing, kStopping };
 
 // Thread-safe.
 class Frontend {
@@ -73,9 +73,9 @@ class Frontend {
 
   // Nothing is admitted unless this is OK.
   absl::Status Serving() const;
-  Phase phase() const { return phase_; }
+  ServerPhase phase() const { return phase_; }
   // Phases only go forward.
-  void Enter(Phase phase);
+  void Enter(ServerPhase phase);
 
   uint64_t queued_bytes() const { return queued_bytes_.used(); }
 
@@ -86,7 +86,7 @@ class Frontend {
   Metrics& metrics_;
   const Limits limits_;
   Budget queued_bytes_;
-  std::atomic<Phase> phase_ = Phase::kStarting;
+  std::atomic<ServerPhase> phase_ = ServerPhase::kStarting;
 };
 
 }  // namespace quern

@@ -178,7 +178,7 @@ class StreamRpc final : public Rpc {
       stream_.Write(replies_.front().bytes, written_.Begin());
     }
     const Frontend& frontend = hub_.backend.frontend;
-    if (!outcome_ && frontend.phase() == Phase::kStopping) outcome_ = frontend.Serving();
+    if (!outcome_ && frontend.phase() == ServerPhase::kStopping) outcome_ = frontend.Serving();
     if (outcome_ && unanswered_ == 0) {
       finishing_ = true;
       stream_.Finish(ToGrpc(*outcome_), finished_.Begin());

@@ -8,11 +8,11 @@ namespace {
 using grpc::health::v1::HealthCheckRequest;
 using grpc::health::v1::HealthCheckResponse;
 
-HealthCheckResponse::ServingStatus StatusOf(const std::string& service, Phase phase) {
+HealthCheckResponse::ServingStatus StatusOf(const std::string& service, ServerPhase phase) {
   if (!service.empty() && service != "quern.v1.ComputeService" && service != "quern.v1.AdminService") {
     return HealthCheckResponse::SERVICE_UNKNOWN;
   }
-  return phase == Phase::kServing ? HealthCheckResponse::SERVING : HealthCheckResponse::NOT_SERVING;
+  return phase == ServerPhase::kServing ? HealthCheckResponse::SERVING : HealthCheckResponse::NOT_SERVING;
 }
 
 class WatchRpc final : public Rpc {
@@ -41,12 +41,12 @@ class WatchRpc final : public Rpc {
   void Reconsider() override {
     const absl::MutexLock lock(mutex_);
     if (!idle_ || cancelled_) return;
-    const Phase phase = hub_.backend.frontend.phase();
+    const ServerPhase phase = hub_.backend.frontend.phase();
     if (const auto status = StatusOf(request_.service(), phase); status != sent_.status()) {
       idle_ = false;
       sent_.set_status(status);
       writer_.Write(sent_, written_.Begin());
-    } else if (phase == Phase::kStopping) {
+    } else if (phase == ServerPhase::kStopping) {
       idle_ = false;
       writer_.Finish(ToGrpc(hub_.backend.frontend.Serving()), finished_.Begin());
     }
