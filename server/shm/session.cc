@@ -95,6 +95,9 @@ bool Session::StartRequests() {
     call->client = client_;
     call->cancelled = &closed_;
     call->status = Admit(request, *call);
+    call->tag = call->message.tag();
+    // No limit counts a refused message, and every entry of the ring may name the same large one.
+    if (!call->status.ok()) v1::StreamRequest().Swap(&call->message);
     backend_.frontend.Submit(*call.release());
   }
   return true;
@@ -133,7 +136,7 @@ void Session::Reply(SessionCall& call) {
   if (call.status.ok() && call.output != nullptr) {
     std::ranges::copy(call.output->bytes().first(call.result.size()), call.result.begin());
   }
-  v1::StreamResponse response = DescribeOutcome(call, call.message.tag());
+  v1::StreamResponse response = DescribeOutcome(call, call.tag);
   ShortenMessage(response);
   ShmRing<ShmReply>& ring = memory_->control().replies;
   ShmReply& reply = ring.entries[replies_written_ % kShmRingEntries];

@@ -9,12 +9,12 @@
 #include <span>
 
 #include "absl/status/statusor.h"
+#include "proto/descriptor.h"
 #include "proto/shared_memory.h"
 #include "quern/v1/compute.pb.h"
 #include "server/backend.h"
 #include "server/budget.h"
 #include "server/shm/client_memory.h"
-#include "server/shm/descriptor.h"
 
 namespace quern {
 
@@ -26,6 +26,7 @@ struct SessionCall final : Call {
 
   std::shared_ptr<Session> session;  // Keeps the memory mapped under the GPU, even if the client dies.
   v1::StreamRequest message;         // Parsed from a private copy.
+  uint64_t tag = 0;
   std::span<std::byte> result;
 };
 

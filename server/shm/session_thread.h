@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "proto/descriptor.h"
 #include "server/mailbox.h"
-#include "server/shm/descriptor.h"
 #include "server/shm/session.h"
 
 namespace quern {

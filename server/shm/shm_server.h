@@ -8,9 +8,9 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "proto/descriptor.h"
 #include "server/backend.h"
 #include "server/budget.h"
-#include "server/shm/descriptor.h"
 
 namespace quern {
 

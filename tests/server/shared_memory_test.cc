@@ -2,12 +2,13 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <cstring>
 
-#include "server/shm/descriptor.h"
+#include "proto/descriptor.h"
 #include "tests/server/service_fixture.h"
 
 namespace quern {
@@ -56,9 +57,9 @@ class RawSession {
     return {{kShmDataOffset, message.size()}, {kInput, x.size()}, {kOutput, kBytes - kOutput}};
   }
 
-  void Send(const ShmRequest& request) {
-    control().requests.entries[sent_ % kShmRingEntries] = request;
-    Publish(++sent_);
+  void Send(const ShmRequest& request, uint32_t times = 1) {
+    for (; times > 0; --times) control().requests.entries[sent_++ % kShmRingEntries] = request;
+    Publish(sent_);
   }
 
   void Publish(uint32_t count) {
@@ -156,6 +157,22 @@ TEST_F(SharedMemoryTest, ChecksEveryRegion) {
               FailsWith(kNotFound, "weight.name"));
 }
 
+TEST_F(SharedMemoryTest, ARingOfRefusedMessagesIsNotHeldAllAtOnce) {
+  constexpr int64_t kMessageBytes = 2 << 20;
+  const auto peak_bytes = [] {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss * 1024;
+  };
+  Start();
+  RawSession session(options_.shm_socket, 2 * kMessageBytes);
+  const v1::StreamRequest request = MulMat(std::string(kMessageBytes, 'w'), Filled({0, 256}, 1));
+  const int64_t before = peak_bytes();
+  session.Send(session.Place(request), kShmRingEntries);
+  for (uint32_t i = 0; i < kShmRingEntries; ++i) ASSERT_THAT(session.Receive(), FailsWith(kNotFound, "weight.name"));
+  EXPECT_LT(peak_bytes() - before, kMessageBytes * kShmRingEntries / 8);
+}
+
 TEST_F(SharedMemoryTest, AnImpossibleCountEndsOnlyThatSession) {
   Start();
   RawSession other(options_.shm_socket);
@@ -172,8 +189,7 @@ TEST_F(SharedMemoryTest, ADeadClientsMemoryLastsOnlyWhileTheGpuUsesIt) {
   engine_.Hold();
   {
     RawSession session(options_.shm_socket);
-    const ShmRequest request = session.Place(Small());
-    for (uint32_t i = 0; i < kShmRingEntries; ++i) session.Send(request);
+    session.Send(session.Place(Small()), kShmRingEntries);
     ASSERT_TRUE(MetricReaches("quern_queued_requests", kShmRingEntries));
     ASSERT_TRUE(Eventually([&] { return !engine_.submissions().empty(); }));
   }
