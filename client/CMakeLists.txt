@@ -6,7 +6,7 @@ target_link_libraries(quern_client
   PRIVATE quern_wire absl::btree absl::cord absl::flat_hash_map absl::flat_hash_set absl::synchronization Threads::Threads)
 
 add_library(quern_load STATIC load/generator.cc load/report.cc load/synthetic_model.cc load/workload.cc)
-target_link_libraries(quern_load PUBLIC quern_client PRIVATE absl::synchronization)
+target_link_libraries(quern_load PUBLIC quern_client PRIVATE quern_wire absl::synchronization)
 
 add_library(quern_npy STATIC cli/npy.cc)
 target_link_libraries(quern_npy PUBLIC quern_formats)

@@ -16,6 +16,7 @@
 #include "client/transport.h"
 #include "client/worker.h"
 #include "kernels/formats/gguf.h"
+#include "proto/tuning.h"
 
 namespace quern::client {
 namespace {
@@ -94,8 +95,8 @@ class Client::Dispatcher {
         });
     while (!transport->idle()) transport->Poll();
     GiveBack(std::move(transport));
-    if (!finished.HasBeenNotified() && !Spin([&] { return finished.HasBeenNotified(); }))
-      finished.WaitForNotification();
+    const auto ended = [&] { return finished.HasBeenNotified(); };
+    if (!ended() && !Spin(options_.max_polling_threads, ended)) finished.WaitForNotification();
     return result;
   }
 
@@ -171,6 +172,8 @@ std::string DefaultAddress() {
   const char* address = std::getenv("QUERN_SERVER");
   return address != nullptr && *address != '\0' ? address : "127.0.0.1:50051";
 }
+
+uint32_t DefaultPollingThreads() { return (UsableCores() - 1) / 2; }
 
 Client::Client(Options options)
     : options_(AtLeastOneOfEach(std::move(options))), dispatcher_(std::make_unique<Dispatcher>(options_)) {}

@@ -18,6 +18,9 @@ namespace quern::client {
 // QUERN_SERVER if it is set, else 127.0.0.1:50051.
 std::string DefaultAddress();
 
+// Under half of the cores that the process may run on, since a server on this machine polls too.
+uint32_t DefaultPollingThreads();
+
 struct Options {
   // HOST:PORT, or shm:PATH for memory shared with a server whose --shm-socket is PATH.
   std::string address = DefaultAddress();
@@ -31,6 +34,9 @@ struct Options {
 
   // A call is spread over the threads where that leaves each at least this much of its input or its result.
   uint64_t min_part_bytes = 512 << 10;
+
+  // A waiting thread polls before it sleeps, unless this many in the process already do. 0 suits a small CPU quota.
+  uint32_t max_polling_threads = DefaultPollingThreads();
 };
 
 // Thread-safe. It connects on first use and again after a failure, so an absent server shows as UNAVAILABLE from a

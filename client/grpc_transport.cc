@@ -5,6 +5,7 @@
 #include <cstring>
 #include <deque>
 #include <limits>
+#include <tuple>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
@@ -52,18 +53,15 @@ absl::Status BuildRequest(const Exchange& exchange, v1::StreamRequest& request) 
 absl::StatusOr<Reply> Deliver(const v1::ComputeResponse& response, const Call& call) {
   const absl::Cord& data = response.y().data();
   ABSL_ASSIGN_OR_RETURN(Reply reply, ReadReply(response, data.size(), call));
-  std::byte* next = call.y.bytes.data();
-  for (const std::string_view chunk : data.Chunks()) {
-    std::memcpy(next, chunk.data(), chunk.size());
-    next += chunk.size();
-  }
+  std::ignore = absl::CopyCordToSpan(data, {reinterpret_cast<char*>(call.y.bytes.data()), call.y.bytes.size()});
   return reply;
 }
 
 class GrpcTransport final : public Transport {
  public:
   explicit GrpcTransport(const Options& options)
-      : address_(options.address),
+      : Transport(options),
+        address_(options.address),
         stubs_(options.connections_per_thread),
         streams_(options.unary ? 0 : options.streams_per_thread) {}
 
@@ -88,7 +86,7 @@ class GrpcTransport final : public Transport {
     std::deque<uint64_t> unsent;
     absl::flat_hash_set<uint64_t> unanswered;  // The unsent too.
     bool writing = true;                       // Opening counts as the first write.
-    bool reading = true;
+    bool reading = false;
     bool broken = false;
     Event on_written;
     Event on_read;
@@ -125,7 +123,7 @@ class GrpcTransport final : public Transport {
   }
 
   void Interrupt() override {
-    // An alarm that is destroyed posts its event at once. One that is due would wait for gRPC's timer thread.
+    // An alarm that is destroyed goes straight to gRPC's pool. One that is due would wait for its timer thread first.
     grpc::Alarm().Set(&queue_, FromNow(Clock::now() + std::chrono::hours(1)), &on_alarm_);
   }
 
@@ -154,13 +152,17 @@ class GrpcTransport final : public Transport {
       WriteNext(stream);
     };
     stream.on_read = [this, &stream](bool ok) {
-      stream.reading = ok;
+      stream.reading = false;
       if (!ok) return Break(stream);
       Accept(stream);
-      stream.rpc->Read(&stream.response, &stream.on_read);
+      // Setting up a read takes microseconds, so after the last reply it waits until the next request has left.
+      if (stream.broken || !stream.unanswered.empty()) KeepReading(stream);
     };
     stream.rpc = Connection(index % stubs_.size()).AsyncStream(&stream.context, &queue_, &stream.on_written);
-    stream.rpc->Read(&stream.response, &stream.on_read);
+  }
+
+  static void KeepReading(Stream& stream) {
+    if (!std::exchange(stream.reading, true)) stream.rpc->Read(&stream.response, &stream.on_read);
   }
 
   void WriteNext(Stream& stream) {
@@ -176,6 +178,7 @@ class GrpcTransport final : public Transport {
       request.set_timeout_micros(Find(tag)->MicrosecondsLeft());
       stream.writing = true;
       stream.rpc->Write(request, &stream.on_written);
+      KeepReading(stream);
     }
   }
 

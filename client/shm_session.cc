@@ -63,18 +63,19 @@ absl::StatusOr<std::unique_ptr<ShmSession>> ShmSession::Open(const std::string& 
 
   auto session = absl::WrapUnique(new ShmSession);
   if (session->socket() < 0) return absl::ErrnoToStatus(errno, "cannot open a socket");
-  if (connect(session->socket(), reinterpret_cast<sockaddr*>(&address), sizeof address) != 0) return unavailable();
 
   const uint64_t bytes = RoundUp(kShmDataOffset + capacity, kShmAlignment);
   const Descriptor memory(memfd_create("quern", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   void* start = MAP_FAILED;
   // Allocating every page now turns a lack of memory into an error, and spares the calls their page faults.
-  if (memory.get() >= 0 && TEMP_FAILURE_RETRY(fallocate(memory.get(), 0, 0, bytes)) == 0 &&
+  if (memory.valid() && TEMP_FAILURE_RETRY(fallocate(memory.get(), 0, 0, bytes)) == 0 &&
       fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0) {
     start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, memory.get(), 0);
   }
   if (start == MAP_FAILED) return absl::ErrnoToStatus(errno, absl::StrCat("cannot share ", bytes, " bytes of memory"));
   session->mapping_ = {static_cast<std::byte*>(start), bytes};
+  // Only now, because the server accepts nobody else while it waits for a hello, and soon gives up.
+  if (connect(session->socket(), reinterpret_cast<sockaddr*>(&address), sizeof address) != 0) return unavailable();
   if (!SendHello(session->socket(), memory.get())) return unavailable();
   return session;
 }

@@ -1,8 +1,6 @@
 // The client's end of one shared-memory session: its socket, its rings, and which of its memory is in use.
 #pragma once
 
-#include <unistd.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -14,27 +12,13 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "proto/descriptor.h"
 #include "proto/shared_memory.h"
 
 namespace quern::client {
 
 // The socket that an address of the form shm:PATH names.
 std::optional<std::string> ShmSocketPath(std::string_view address);
-
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
-
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
 
 class ShmSession {
  public:

@@ -22,7 +22,8 @@ constexpr uint64_t kAmpleCapacity = 64 << 20;
 
 class ShmTransport final : public Transport {
  public:
-  explicit ShmTransport(std::string socket_path) : socket_path_(std::move(socket_path)) {}
+  ShmTransport(const Options& options, std::string socket_path)
+      : Transport(options), socket_path_(std::move(socket_path)) {}
 
  private:
   struct Unsent {
@@ -89,7 +90,7 @@ class ShmTransport final : public Transport {
     const uint64_t doubled = session_ ? std::min(2 * session_->capacity(), kAmpleCapacity) : kFirstCapacity;
     session_.reset();
     greeted_ = outgrown_ = false;
-    if (interrupt_.get() < 0) return absl::ResourceExhaustedError("the process has no file descriptors left");
+    if (!interrupt_.valid()) return absl::ResourceExhaustedError("the process has no file descriptors left");
     // Leave some to spare, so that calls that grow slowly do not each reopen the session.
     ABSL_ASSIGN_OR_RETURN(session_, ShmSession::Open(socket_path_, std::max(doubled, bytes + bytes / 8)));
     return absl::OkStatus();
@@ -174,8 +175,8 @@ class ShmTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> NewShmTransport(std::string socket_path) {
-  return std::make_unique<ShmTransport>(std::move(socket_path));
+std::unique_ptr<Transport> NewShmTransport(const Options& options, std::string socket_path) {
+  return std::make_unique<ShmTransport>(options, std::move(socket_path));
 }
 
 }  // namespace quern::client

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <thread>
 
 #include "client/shm_session.h"
 
@@ -12,14 +11,12 @@ uint64_t Exchange::MicrosecondsLeft() const {
   return std::max<int64_t>(std::chrono::ceil<std::chrono::microseconds>(deadline - Clock::now()).count(), 1);
 }
 
-bool Spin(absl::FunctionRef<bool()> ready) {
+bool Spin(uint32_t max_threads, absl::FunctionRef<bool()> ready) {
   constexpr auto kLongestSpin = std::chrono::milliseconds(2);
-  // The server may be on this machine, and it polls too: leave it more than half of the cores.
-  static const int kMaxSpinners = (static_cast<int>(std::thread::hardware_concurrency()) - 1) / 2;
-  static std::atomic<int> spinners = 0;
+  static std::atomic<uint32_t> spinners = 0;
 
   bool happened = false;
-  if (spinners.fetch_add(1, std::memory_order_relaxed) < kMaxSpinners) {
+  if (spinners.fetch_add(1, std::memory_order_relaxed) < max_threads) {
     const Clock::time_point end = Clock::now() + kLongestSpin;
     while (!happened && Clock::now() < end) happened = ready();
   }
@@ -40,7 +37,7 @@ void Transport::Wake() {
 }
 
 void Transport::Wait() {
-  if (!Spin([this] { return Receive(kAtOnce) || woken_; })) {
+  if (!Spin(max_polling_threads_, [this] { return Receive(kAtOnce) || woken_; })) {
     asleep_ = true;
     Receive(woken_ ? kAtOnce : deadlines_.begin()->first);
     asleep_ = false;
@@ -77,7 +74,7 @@ void Transport::End(uint64_t tag, absl::StatusOr<Reply> outcome) {
 
 std::unique_ptr<Transport> NewTransport(const Options& options) {
   const std::optional<std::string> socket_path = ShmSocketPath(options.address);
-  return socket_path ? NewShmTransport(*socket_path) : NewGrpcTransport(options);
+  return socket_path ? NewShmTransport(options, *socket_path) : NewGrpcTransport(options);
 }
 
 }  // namespace quern::client

@@ -30,13 +30,14 @@ struct Exchange {
   uint64_t MicrosecondsLeft() const;
 };
 
-// Calls `ready` until it is true, for about as long as the GPU takes over a large call, and only while the machine has
-// cores to spare. On false the caller should sleep instead.
-bool Spin(absl::FunctionRef<bool()> ready);
+// Calls `ready` until it is true, for about as long as the GPU takes over a large call, unless `max_threads` of the
+// process are doing so already. On false the caller should sleep instead.
+bool Spin(uint32_t max_threads, absl::FunctionRef<bool()> ready);
 
 // Belongs to one thread at a time, Wake apart. Destroy it only while idle.
 class Transport {
  public:
+  explicit Transport(const Options& options) : max_polling_threads_(options.max_polling_threads) {}
   virtual ~Transport() = default;
 
   void Start(Exchange exchange);
@@ -69,6 +70,7 @@ class Transport {
  private:
   void Wait();
 
+  const uint32_t max_polling_threads_;
   std::atomic<bool> woken_ = false;
   std::atomic<bool> asleep_ = false;
   uint64_t last_tag_ = 0;
@@ -78,7 +80,7 @@ class Transport {
 };
 
 std::unique_ptr<Transport> NewGrpcTransport(const Options& options);
-std::unique_ptr<Transport> NewShmTransport(std::string socket_path);
+std::unique_ptr<Transport> NewShmTransport(const Options& options, std::string socket_path);
 
 // Of the kind that the address asks for. It connects on first use.
 std::unique_ptr<Transport> NewTransport(const Options& options);

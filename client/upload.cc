@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
-#include <thread>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/cord.h"
@@ -12,6 +11,7 @@
 #include "kernels/formats/gguf.h"
 #include "kernels/formats/gguf_weights.h"
 #include "proto/digest.h"
+#include "proto/tuning.h"
 #include "quern/v1/admin.grpc.pb.h"
 
 namespace quern::client {
@@ -40,7 +40,7 @@ class Hasher {
 
   absl::Status Run(const UploadOptions& options) {
     std::vector<std::future<absl::Status>> helpers;
-    const size_t threads = std::min<size_t>({std::thread::hardware_concurrency(), kMaxHashingThreads, chunks_.size()});
+    const size_t threads = std::min<size_t>({UsableCores(), kMaxHashingThreads, chunks_.size()});
     for (size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, [this] { return Work({}); }));
     absl::Status status = Work(options);
     for (std::future<absl::Status>& helper : helpers) status.Update(helper.get());

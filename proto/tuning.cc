@@ -2,11 +2,17 @@
 
 #include <grpc/impl/channel_arg_names.h>
 #include <malloc.h>
+#include <sched.h>
 
 #include <array>
 #include <cstdlib>
 
 namespace quern {
+
+uint32_t UsableCores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
 
 std::span<const ChannelArgument> TransportArguments() {
   static constexpr auto kArguments = std::to_array<ChannelArgument>({

@@ -1,9 +1,16 @@
 // Settings that both ends need for tensor traffic. Everything stays correct without them, only slower.
 #pragma once
 
+#include <cstdint>
 #include <span>
 
 namespace quern {
+
+// The cores that this process may run on, which in a container may be far fewer than the machine has.
+uint32_t UsableCores();
+
+// Those that one end may keep busy with messages. That leaves as many for the other end, and some for the scheduler.
+inline uint32_t NetworkCores() { return UsableCores() * 3 / 8; }
 
 struct ChannelArgument {
   const char* name;

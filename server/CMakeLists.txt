@@ -3,7 +3,7 @@ find_package(re2 CONFIG REQUIRED)
 
 # Everything but the program, so that tests can run a server on an engine of their own.
 add_library(quern_serving STATIC
-  metrics.cc options.cc server.cc
+  metrics.cc server.cc
   models/model.cc models/model_builder.cc models/model_file.cc models/model_store.cc models/upload.cc
   requests/frontend.cc requests/messages.cc requests/validator.cc
   rpc/admin_service.cc rpc/compute_service.cc rpc/grpc_server.cc rpc/health_service.cc rpc/model_messages.cc

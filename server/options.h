@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/engine/engine.h"
+#include "proto/tuning.h"
 
 namespace quern {
 
@@ -18,9 +19,6 @@ struct Limits {
   uint64_t max_shm_bytes = uint64_t{4} << 30;
   uint32_t max_loads = 8;
 };
-
-// The cores that this process may run on.
-uint32_t UsableCores();
 
 struct ServerOptions {
   std::vector<std::string> models;
@@ -37,7 +35,7 @@ struct ServerOptions {
   uint32_t grace_seconds = 20;
 
   uint32_t load_threads = std::min(UsableCores(), 32U);
-  uint32_t network_threads = std::clamp(UsableCores() / 4, 2U, 8U);
+  uint32_t network_threads = std::clamp(NetworkCores(), 2U, 8U);
   // The defaults of these two depend on the device.
   std::optional<uint32_t> poll_us;
   std::optional<uint32_t> slice_us;

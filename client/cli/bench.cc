@@ -3,7 +3,6 @@
 #include <cstdio>
 #include <future>
 #include <nlohmann/json.hpp>
-#include <thread>
 
 #include "absl/random/random.h"
 #include "absl/status/status_macros.h"
@@ -12,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
 #include "client/load/generator.h"
+#include "proto/tuning.h"
 
 namespace quern::cli {
 namespace {
@@ -130,7 +130,7 @@ class Benchmark {
     if (flags_.threads > 0) {
       options.threads = flags_.threads;
     } else if (clients > 1) {
-      options.threads = std::clamp(std::thread::hardware_concurrency() / 4, 1U, clients);
+      options.threads = std::clamp(NetworkCores(), 1U, clients);
     }
     options.streams_per_thread = (clients + options.threads - 1) / options.threads;
     options.connections_per_thread = std::min(options.streams_per_thread, flags_.connections / options.threads);

@@ -4,13 +4,13 @@
 #include <cmath>
 #include <future>
 #include <map>
-#include <thread>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "kernels/formats/synthetic.h"
+#include "proto/tuning.h"
 
 namespace quern::load {
 namespace {
@@ -143,7 +143,7 @@ double Workload::Error(std::span<const Answer> answers) const {
   const uint64_t tokens = answers[0].request.tokens;
   const uint64_t total = answers.size() * tokens;
   const uint64_t checks = std::min<uint64_t>(options_.checked_tokens, total);
-  const uint64_t threads = std::clamp<uint64_t>(std::thread::hardware_concurrency(), 1, checks);
+  const uint64_t threads = std::clamp<uint64_t>(UsableCores(), 1, checks);
   std::vector<std::future<double>> shares;
   shares.reserve(threads);
   for (uint64_t thread = 0; thread < threads; ++thread) {

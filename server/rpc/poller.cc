@@ -136,7 +136,7 @@ void Poller::Handle(void* tag, bool ok) {
 void Poller::WakeSleeper() {
   if (waking_.exchange(true)) return;
   const absl::MutexLock lock(mutex_);
-  // An alarm that is destroyed early completes on this thread. One that is due goes through gRPC's timer thread first.
+  // An alarm that is destroyed goes straight to gRPC's pool. One that is due would wait for its timer thread first.
   if (!stopped_) grpc::Alarm().Set(&queue_, gpr_inf_future(GPR_CLOCK_MONOTONIC), this);
 }
 

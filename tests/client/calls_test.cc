@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "client/shm_session.h"
+#include "proto/descriptor.h"
 #include "tests/client/fixture.h"
 
 namespace quern::client {
@@ -77,7 +77,8 @@ class Calls : public testing::TestWithParam<std::string> {
 
   static Options For(const ServerProcess& server) {
     return {.address = GetParam() == "shm" ? "shm:" + server.shm_socket() : server.address(),
-            .unary = GetParam() == "unary"};
+            .unary = GetParam() == "unary",
+            .max_polling_threads = OnPollingThreads() ? 2U : 0U};
   }
 
   static Call FfnCall(const ExpertFfn& ffn, const Array<>& x, std::vector<float>& y) {

@@ -10,7 +10,7 @@ namespace {
 // Stops the server while an unclean exit can still fail the run.
 struct ServerOwner : testing::Environment {
   void SetUp() override {
-    if (std::getenv("QUERN_TEST_POLLING_THREADS") != nullptr) KeepGrpcOnPollingThreads();
+    if (OnPollingThreads()) KeepGrpcOnPollingThreads();
   }
   void TearDown() override { server.reset(); }
 
@@ -20,6 +20,8 @@ struct ServerOwner : testing::Environment {
 ServerOwner* const kOwner = static_cast<ServerOwner*>(testing::AddGlobalTestEnvironment(new ServerOwner));
 
 }  // namespace
+
+bool OnPollingThreads() { return std::getenv("QUERN_TEST_POLLING_THREADS") != nullptr; }
 
 ServerProcess& SharedServer() {
   if (!kOwner->server) kOwner->server = Must(ServerProcess::Start({TestData("moe.gguf")}));

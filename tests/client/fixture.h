@@ -19,6 +19,9 @@ inline constexpr const char* kGate = "blk.0.ffn_gate_exps.weight";
 inline constexpr const char* kUp = "blk.0.ffn_up_exps.weight";
 inline constexpr const char* kDown = "blk.0.ffn_down_exps.weight";
 
+// Whether this run stands for a large machine, where both ends poll.
+bool OnPollingThreads();
+
 // Holds moe.gguf under the name "moe". Tests that share it leave nothing else behind.
 ServerProcess& SharedServer();
 
