@@ -2,6 +2,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <memory>
@@ -11,6 +12,7 @@
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "kernels/engine/engine.h"
@@ -110,6 +112,10 @@ absl::Status Run(const ServerOptions& options) {
   ABSL_RETURN_IF_ERROR(CheckOptions(options));
   ABSL_ASSIGN_OR_RETURN(const NameFilter filter, MakeTensorFilter(options.tensors));
   ABSL_ASSIGN_OR_RETURN(std::vector<ModelFile> files, OpenModelFiles(options.models, filter));
+  const auto is_empty = [](const ModelFile& file) { return file.plan.weights.empty(); };
+  if (!options.tensors.empty() && !files.empty() && std::ranges::all_of(files, is_empty)) {
+    return absl::InvalidArgumentError(absl::StrCat("--tensors ", Quoted(options.tensors), " matches no weight"));
+  }
   if (!options.dry_run) return Serve(options, std::move(files));
   PrintMemoryNeeds(files);
   return absl::OkStatus();

@@ -113,6 +113,7 @@ TEST_F(Command, AFailureIsOneLineAndKeepsTheOldOutput) {
   Fails("mulmat --weight w --input x.npy --output y.npy --precision high", "high", 2);
   Fails("upload x.npy", "x.npy");
   Fails("health --server unix:absent", "unix:absent");
+  Fails("health --server http://127.0.0.1:1", "expected HOST:PORT or shm:PATH");
   EXPECT_EQ(ReadFile(folder_ / "y.npy"), "precious");
 }
 

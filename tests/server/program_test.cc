@@ -53,6 +53,7 @@ TEST(ProgramTest, FailsWithOneLineThatNamesTheCause) {
   EXPECT_THAT(Fails({Plain(), folder / "plain.gguf", "--tensors", "^a.weight"}),
               HasSubstr("model \"plain\" is loaded"));
   EXPECT_THAT(Fails({"--tensors", "("}), HasSubstr("--tensors"));
+  EXPECT_THAT(Fails({Plain(), "--tensors", "mistyped"}), HasSubstr("matches no weight"));
   EXPECT_THAT(Fails({"--model-dir", folder / "absent"}), HasSubstr("--model-dir"));
   EXPECT_THAT(Fails({"--max-reply-bytes", "3GiB"}), HasSubstr("--max-reply-bytes"));
   EXPECT_THAT(Fails({"--listen", "50051"}), HasSubstr("HOST:PORT"));
