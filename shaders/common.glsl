@@ -26,6 +26,12 @@ layout(buffer_reference, buffer_reference_align = 8) writeonly buffer OutWords2 
 // Unlike gl_LocalInvocationIndex, this is sure to number a subgroup's invocations consecutively.
 uint invocation() { return gl_SubgroupID * SUBGROUP_SIZE + gl_SubgroupInvocationID; }
 
+// A product that compilers may not regroup with its neighbours.
+vec2 times(vec2 a, vec2 b) {
+  precise vec2 product = a * b;
+  return product;
+}
+
 uint magnitude_bits(vec4 values) {
   const uvec4 bits = floatBitsToUint(values) & 0x7FFFFFFFu;
   return max(max(bits.x, bits.y), max(bits.z, bits.w));
@@ -37,5 +43,6 @@ float range_factor(uint largest_magnitude_bits) {
   return uintBitsToFloat(min(((267 - (largest_magnitude_bits >> 23)) | 1), 253) << 23);
 }
 
-// 1 / sqrt(factor), exactly. Two factors can exceed F32's range together, so a result is multiplied by both roots twice.
+// 1 / sqrt(factor), exactly. Two factors can exceed F32's range together, so a result is multiplied by both roots
+// twice.
 float range_root(float factor) { return uintBitsToFloat(0x5F400000u - (floatBitsToUint(factor) >> 1)); }

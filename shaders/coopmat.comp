@@ -11,131 +11,104 @@
 #include "halves.glsl"
 #include "prepared.glsl"
 
-// How activations reach a team.
-const uint FEED_DIRECT = 0;  // Each team loads its own fragments, an octet ahead.
-const uint FEED_SHARED = 1;  // All teams have the same tokens and steps, and load them together, a step ahead.
-const uint FEED_FLOATS = 2;  // Each team converts F32 itself, which for a few tokens is cheaper than a pass.
-const uint FEED_LATE = 3;
-layout(constant_id = 6) const uint FEED = FEED_DIRECT;
-layout(constant_id = 41) const bool ROWS_OUTER = false;
-layout(constant_id = 42) const bool CONTIGUOUS = false;
+// Either each team loads its own activations, an octet before it needs them, or all teams have the same steps and load
+// them together into shared memory, a stage ahead. A stage is what is multiplied between two barriers.
+layout(constant_id = 6) const bool SHARED_X = false;
+const uint STAGE_OCTETS = TOKENS <= 64 ? 4 : 2;
 
-#define Weights coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA>
-#define Tokens coopmat<float16_t, gl_ScopeSubgroup, 16, 8, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeSubgroup, 16, 8, gl_MatrixUseAccumulator>
 
 Sums sums[ROW_TILES][TOKEN_TILES];
+HalfScale scales[ROW_TILES][2];
 
-void multiply_octets(inout Sums into, uvec4 even_row, uvec4 odd_row, uvec4 x, uint h) {
-    Weights weights;
-    Tokens tokens;
-    UNROLLED(i, 4) {
-      weights[i] = unpackFloat2x16(even_row[2 * h + i / 2])[i % 2];
-      weights[4 + i] = unpackFloat2x16(odd_row[2 * h + i / 2])[i % 2];
-      tokens[i] = unpackFloat2x16(x[2 * h + i / 2])[i % 2];
-    }
-    into = coopMatMulAdd(weights, tokens, into);
+void multiply_quads(inout Sums into, uvec4 even_row, uvec4 odd_row, uvec4 x, uint h) {
+  coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA> weights;
+  coopmat<float16_t, gl_ScopeSubgroup, 16, 8, gl_MatrixUseB> tokens;
+  UNROLLED(i, 4) {
+    weights[i] = unpackFloat2x16(even_row[2 * h + i / 2])[i % 2];
+    weights[4 + i] = unpackFloat2x16(odd_row[2 * h + i / 2])[i % 2];
+    tokens[i] = unpackFloat2x16(x[2 * h + i / 2])[i % 2];
+  }
+  into = coopMatMulAdd(weights, tokens, into);
 }
 
-const uint SHARED_LOADS = (TOKEN_TILES + TEAMS - 1) / TEAMS;
-const uint LOADS = FEED == FEED_SHARED ? SHARED_LOADS : TOKEN_TILES;
-uint x_index[LOADS];
+const uint STAGE = STAGE_OCTETS * TOKEN_TILES;  // In fragments of activations.
+const uint LOADS = SHARED_X ? (STAGE + TEAMS - 1) / TEAMS : TOKEN_TILES;
+uint x_offsets[LOADS];
 uvec4 next_x[LOADS];
-shared uvec4 shared_x[FEED == FEED_SHARED ? 2 * 4 * TOKEN_TILES * LANES : FEED == FEED_FLOATS ? TEAMS * 4 * 36 : 1];
+shared uvec4 shared_x[SHARED_X ? 2 * STAGE * LANES : 1];
 
-uvec4 load_x(uint i, uint step, uint octet) {
-  if (CONTIGUOUS && FEED != FEED_SHARED) {
-    return Words4(job.x + 16 * uint64_t(x_index[0] + (i * job.steps + step) * FRAGMENT_STEP_STRIDE)).at[octet * FRAGMENT_OCTET_STRIDE];
-  }
-  return Words4(job.x + 16 * uint64_t(x_index[i] + step * FRAGMENT_STEP_STRIDE)).at[octet * FRAGMENT_OCTET_STRIDE];
+uint x_offset(uint token_tile) { return 16 * fragment_index(input_of(8 * token_tile + lane / 4), job.steps, lane % 4); }
+
+uvec4 load_x(uint offset, uint step, uint octet) {
+  return Words4(job.x + (offset + step * (16 * FRAGMENT_STEP_STRIDE))).at[octet * FRAGMENT_OCTET_STRIDE];
 }
 
-uint shared_slot(uint step, uint octet, uint token_tile) { return ((step % 2 * 4 + octet) * TOKEN_TILES + token_tile) * LANES + lane; }
-
-void fetch_shared(uint step, uint octet) {
-  UNROLLED(i, LOADS) if (TOKEN_TILES % TEAMS == 0 || i * TEAMS + team < TOKEN_TILES) next_x[i] = load_x(i, step, octet);
+bool has_load(uint i) { return STAGE % TEAMS == 0 || i * TEAMS + team < STAGE; }
+uint stage_slot(uint step, uint octet) {
+  return (STAGE_OCTETS == 4 ? step + octet / 4 : octet / STAGE_OCTETS) % 2 * STAGE * LANES + lane;
 }
 
-void publish_shared(uint step, uint octet) {
-  UNROLLED(i, LOADS) if (TOKEN_TILES % TEAMS == 0 || i * TEAMS + team < TOKEN_TILES) shared_x[shared_slot(step, octet, i * TEAMS + team)] = next_x[i];
+void fetch_stage(uint step, uint octet) {
+  UNROLLED(i, LOADS)
+    if (has_load(i)) next_x[i] = load_x(x_offsets[i], min(step + octet / 4, end_step - 1), octet % 4);
 }
 
-const uint FLOAT_TOKENS = FEED == FEED_FLOATS ? TOKENS : 1;
-uint float_inputs[FLOAT_TOKENS];
-vec4 next_floats[FLOAT_TOKENS];
-uint largest[FLOAT_TOKENS];
-vec2 my_ranges;
-
-void fetch_floats(uint step) {
-  UNROLLED(t, FLOAT_TOKENS) if (t == 0 || first_token + t < run.count) next_floats[t] = load_floats(float_inputs[t], step * STEP + 4 * lane);
-}
-
-// A token's range follows the largest magnitude so far, and the sums are scaled down whenever that grows.
-void convert_floats() {
-  const vec2 before = my_ranges;
-  subgroupBarrier();
-  UNROLLED(t, FLOAT_TOKENS) {
-    if (t > 0 && first_token + t >= run.count) continue;
-    largest[t] = subgroupMax(max(largest[t], magnitude_bits(next_floats[t])));
-    const float range = range_factor(largest[t]);
-    if (lane % 4 == t / 2) my_ranges[t % 2] = range;
-    const vec4 x = next_floats[t] * range;
-    const uvec2 mine = uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
-    const uvec2 neighbours = subgroupShuffleXor(mine, 1);
-    if (lane % 2 == 0) shared_x[(team * 4 + lane / 2 % 4) * 36 + 4 * t + lane / 8] = uvec4(mine, neighbours);
-  }
-  subgroupBarrier();
-  const vec2 change = intBitsToFloat(max(floatBitsToInt(my_ranges) - floatBitsToInt(before) + (127 << 23), 0));
-  UNROLLED(r, ROW_TILES) UNROLLED(i, 4) sums[r][0][i] *= change[i % 2];
+void publish_stage(uint step, uint octet) {
+  UNROLLED(i, LOADS)
+    if (has_load(i)) shared_x[stage_slot(step, octet) + (i * TEAMS + team) * LANES] = next_x[i];
 }
 
 void begin_sums(uint step) {
-  UNROLLED(r, ROW_TILES) UNROLLED(t, TOKEN_TILES) sums[r][t] = Sums(0);
-  if (FEED == FEED_FLOATS) {
-    UNROLLED(t, FLOAT_TOKENS) float_inputs[t] = input_of(first_token + t), largest[t] = 0;
-    my_ranges = vec2(range_factor(0));
-    fetch_floats(step);
-    return;
+  UNROLLED(r, ROW_TILES)
+    UNROLLED(t, TOKEN_TILES) sums[r][t] = Sums(0);
+  if (!SHARED_X) {
+    UNROLLED(t, LOADS) x_offsets[t] = x_offset(t), next_x[t] = load_x(x_offsets[t], step, 0);
+  } else {
+    UNROLLED(i, LOADS) {
+      const uint mine = i * TEAMS + team;
+      x_offsets[i] = x_offset(mine % TOKEN_TILES) + mine / TOKEN_TILES * 16 * FRAGMENT_OCTET_STRIDE;
+    }
+    fetch_stage(step, 0), publish_stage(step, 0), fetch_stage(step, STAGE_OCTETS);
   }
-  UNROLLED(i, LOADS) {
-    const uint token_tile = FEED == FEED_SHARED ? i * TEAMS + team : i;
-    x_index[i] = fragment_index(input_of(first_token + 8 * token_tile + lane / 4), job.steps, lane % 4);
-    if (FEED == FEED_DIRECT) next_x[i] = load_x(i, step, 0);
-  }
-  if (FEED == FEED_SHARED) UNROLLED(octet, 4) fetch_shared(step, octet), publish_shared(step, octet);
+  fetch_tokens(true);
 }
 
 uvec4 take_x(uint t, uint step, uint next_step, uint octet) {
-  if (FEED == FEED_SHARED) return shared_x[shared_slot(step, octet, t)];
-  if (FEED == FEED_FLOATS) return shared_x[(team * 4 + octet) * 36 + lane];
-  if (FEED == FEED_LATE) return load_x(t % LOADS, step, octet);
-  const uvec4 x = next_x[t % LOADS];
-  next_x[t % LOADS] = load_x(t % LOADS, octet == 3 ? next_step : step, (octet + 1) % 4);
+  if (SHARED_X) return shared_x[stage_slot(step, octet) + (octet % STAGE_OCTETS * TOKEN_TILES + t) * LANES];
+  const uint i = t % LOADS;  // Which is t here; the remainder keeps the other form's dead code in bounds.
+  const uvec4 x = next_x[i];
+  next_x[i] = load_x(x_offsets[i], octet < 3 ? step : next_step, (octet + 1) % 4);
   return x;
 }
 
-void multiply_step(uint step, uint next_step, bool live) {
-  if (FEED == FEED_SHARED) barrier();
-  if (FEED == FEED_FLOATS) convert_floats(), fetch_floats(next_step);
-  UNROLLED(octet, 4) {
-    if (FEED == FEED_SHARED) fetch_shared(next_step, octet);
-    uvec4 weights[ROW_TILES][2], x[TOKEN_TILES];
-    if (ROWS_OUTER) UNROLLED(t, TOKEN_TILES) x[t] = take_x(t, step, next_step, octet);
-    UNROLLED(r, ROW_TILES) {
-      UNROLLED(side, 2) weights[r][side] = half_octet(Unit(r, side), octet, ranges[r][side]);
-      if (octet == 3) release_cell(r, next_step);
-      if (ROWS_OUTER) UNROLLED(h, 2) UNROLLED(t, TOKEN_TILES) multiply_octets(sums[r][t], weights[r][0], weights[r][1], x[t], h);
-    }
-    if (!ROWS_OUTER) UNROLLED(t, TOKEN_TILES) {
-      x[t] = take_x(t, step, next_step, octet);
-      UNROLLED(h, 2) UNROLLED(r, ROW_TILES) multiply_octets(sums[r][t], weights[r][0], weights[r][1], x[t], h);
-    }
-    if (FEED == FEED_SHARED) publish_shared(step + 1, octet);
+void multiply_octet(uint step, uint next_step, uint octet) {
+  if (SHARED_X && octet % STAGE_OCTETS == 0) {
+    barrier();
+    publish_stage(step, octet + STAGE_OCTETS), fetch_stage(step, octet + 2 * STAGE_OCTETS);
   }
+  uvec4 weights[ROW_TILES][2];
+  if (octet * GROUPS % 4 == 0) {
+    UNROLLED(r, ROW_TILES)
+      UNROLLED(side, 2) scales[r][side] = group_half_scale(Unit(r, side), octet, ranges[r][side]);
+  }
+  UNROLLED(r, ROW_TILES)
+    UNROLLED(side, 2) weights[r][side] = half_octet(Unit(r, side), octet, scales[r][side]);
+  if (octet == 3) release_cells(next_step);
+  UNROLLED(t, TOKEN_TILES) {
+    const uvec4 x = take_x(t, step, next_step, octet);
+    UNROLLED(h, 2)
+      UNROLLED(r, ROW_TILES) multiply_quads(sums[r][t], weights[r][0], weights[r][1], x, h);
+  }
+}
+
+void multiply_step(uint step, uint next_step, bool live) {
+  // Spelled out: drivers leave a loop this long rolled, and the cells would then have to leave the registers.
+  multiply_octet(step, next_step, 0), multiply_octet(step, next_step, 1);
+  multiply_octet(step, next_step, 2), multiply_octet(step, next_step, 3);
 }
 
 void end_sums() {}
 
 vec4 fragment(uint r, uint t) { return vec4(sums[r][t][0], sums[r][t][1], sums[r][t][2], sums[r][t][3]); }
-vec2 fragment_token_ranges(uint t) { return FEED == FEED_FLOATS ? my_ranges : prepared_token_ranges(t); }
 float code_divisor() { return half_code_divisor(); }

@@ -9,8 +9,7 @@
 #include "job.glsl"
 #include "halves.glsl"
 
-layout(constant_id = 9) const uint DEPTH = 32;
-const uint ROWS = ROW_TILES * TILE_ROWS;
+const uint ROWS = ROW_TILES * TILE_ROWS, DEPTH = 64;
 
 #define Sums coopmat<float, gl_ScopeWorkgroup, ROWS, TOKENS, gl_MatrixUseAccumulator>
 
@@ -22,11 +21,11 @@ shared float ranges[ROWS];
 shared uint inputs[TOKENS];
 
 float16_t decode_weight(const in Unused unused, const in uint tile[2], const in uint within[2]) {
-  const Unit unit = Unit(row_tile_address(tile[0]) + tile[1] * TILE_BYTES, within[0] / 2 * 4 + within[1] / 32, within[0] % 2);
+  const Unit unit =
+      Unit(row_tile_address(tile[0]) + tile[1] * TILE_BYTES, within[0] / 2 * 4 + within[1] / 32, within[0] % 2);
   const uint k = within[1] % 32;
   const float range = ranges[tile[0] % ROW_TILES * TILE_ROWS + within[0]];
-  const HalfScale scale = half_scale(group_scale(unit, k * GROUPS / 32, range));
-  return half_pair(unit, k / 2, scale)[k % 2];
+  return half_pair(unit, k / 2, group_half_scale(unit, k / 8, range))[k % 2];
 }
 
 float16_t gather_activation(const in Unused unused, const in uint block[2], const in uint within[2]) {
@@ -35,21 +34,20 @@ float16_t gather_activation(const in Unused unused, const in uint block[2], cons
 
 float store_sum(const in uint row_in_tile, const in uint token, const in float sum) {
   const uint row = gl_WorkGroupID.x * ROWS + row_in_tile;
-  if (row < job.row_tiles * TILE_ROWS && token < run.count) {
-    const float roots = range_root(ranges[row_in_tile]) * range_root(token_range(token));
-    const float bias = adds_bias() ? Floats(bias_address()).at[row] : 0;
-    Partials(destination(token)).at[row] = RESTORED(sum, roots, half_code_divisor()) + bias;
-  }
+  const vec2 restored =
+      restore(vec2(sum), vec2(ranges[row_in_tile]), token_ranges[token], half_code_divisor(), row_biases(row & ~1));
+  if (row < job.row_tiles * TILE_ROWS && token < run.count) Partials(destination(token)).at[row] = restored[row % 2];
   return sum;
 }
 
 void main() {
-  find_run(TOKENS);
+  find_run();
+  fetch_tokens(true);
   const uint first_row = gl_WorkGroupID.x * ROWS, columns = job.steps * STEP;
   for (uint i = invocation(); i < ROWS; i += gl_WorkGroupSize.x) ranges[i] = row_ranges(first_row + (i & ~1))[i % 2];
   for (uint i = invocation(); i < TOKENS; i += gl_WorkGroupSize.x) inputs[i] = input_of(i);
   load_table(job.table);
-  barrier();
+  share_tokens();
 
   tensorLayoutNV<2> weight_layout = createTensorLayoutNV(2), gathered_layout = createTensorLayoutNV(2);
   weight_layout = setTensorLayoutBlockSizeNV(weight_layout, TILE_ROWS, STEP);
@@ -67,8 +65,8 @@ void main() {
       const uint k = step * STEP + slice * DEPTH;
       coopmat<float16_t, gl_ScopeWorkgroup, ROWS, DEPTH, gl_MatrixUseA> weights;
       coopmat<float16_t, gl_ScopeWorkgroup, DEPTH, TOKENS, gl_MatrixUseB> tokens;
-      coopMatLoadTensorNV(weights, Halves(run.matrix).at, 0, sliceTensorLayoutNV(weight_layout, first_row, ROWS, k, DEPTH),
-                          decode_weight);
+      coopMatLoadTensorNV(weights, Halves(run.matrix).at, 0,
+                          sliceTensorLayoutNV(weight_layout, first_row, ROWS, k, DEPTH), decode_weight);
       if (routed()) {
         coopMatLoadTensorNV(tokens, Halves(job.x).at, 0, sliceTensorLayoutNV(gathered_layout, 0, TOKENS, k, DEPTH),
                             transposed, gather_activation);

@@ -13,56 +13,71 @@
 #include "staged_sums.glsl"
 
 const uint STEP_GROUPS = 4 * GROUPS, ALL_ROWS = TEAMS * TEAM_ROWS, ALL_TOKENS = TEAMS * TOKENS;
-const uint WEIGHT_STRIDE = 4 * STEP_GROUPS + 2, X_STRIDE = 4 * 4 + 2;  // In octets; the spare two spread the banks.
 
-shared uvec2 staged_codes[ALL_ROWS * WEIGHT_STRIDE], staged_x[ALL_TOKENS * X_STRIDE];
-shared float weight_scales[STEP_GROUPS * ALL_ROWS], weight_offsets[OFFSETS ? STEP_GROUPS * ALL_ROWS : 1];
-shared float x_scales[4 * ALL_TOKENS], x_sums[OFFSETS ? STEP_GROUPS * ALL_TOKENS : 1];
+// Matrices load from multiples of 16 bytes, so where a product is only 8 deep, each octet gets 16 bytes to itself.
+const uint VECTOR_OCTETS = MATRIX_K == 8 ? 1 : 2, UNIT_VECTORS = 4 / VECTOR_OCTETS;
+const uint WEIGHT_STRIDE = UNIT_VECTORS * STEP_GROUPS + 1, X_STRIDE = UNIT_VECTORS * 4 + 1;  // One spreads the banks.
+
+shared uvec4 staged_codes[ALL_ROWS * WEIGHT_STRIDE], staged_x[ALL_TOKENS * X_STRIDE];
+shared vec4 weight_scales[STEP_GROUPS * ALL_ROWS / 4], weight_offsets[OFFSETS ? STEP_GROUPS * ALL_ROWS / 4 : 1];
+shared vec4 x_scales[ALL_TOKENS], x_sums[OFFSETS ? STEP_GROUPS * ALL_TOKENS / 4 : 1];
+
+#define STAGE_SIXTEEN(array, unit_at, which, codes)       \
+  array[(unit_at) + (which) * 2 / VECTOR_OCTETS] = codes; \
+  if (VECTOR_OCTETS == 1) array[(unit_at) + (which) * 2 + 1] = codes.zwxy
 
 uint x_index[TOKEN_TILES];
 
 void begin_sums(uint step) {
   clear_sums();
   UNROLLED(t, TOKEN_TILES) {
-    x_index[t] = (input_of(first_token + 8 * t + lane / 4) * job.steps * 4 + lane % 4) * INT8_UNIT_STRIDE;
+    x_index[t] = (input_of(8 * t + lane / 4) * job.steps * 4 + lane % 4) * INT8_UNIT_STRIDE;
   }
 }
 
-// Adding 1024 + 256 leaves a code's two's complement in the low byte of a half float.
+// Adding 1024 + 256 leaves a code's two's complement in the low byte of a half float. The factors are too large to
+// merge into one, which a compiler would otherwise do.
+uint low_bytes(f16vec2 codes) {
+  precise f16vec2 shifted = fma(codes * f16vec2(half_code_divisor() / 1024), f16vec2(1024), f16vec2(1280));
+  return packFloat2x16(shifted);
+}
+
 uint integer_pair(uint r, uint side, uint pair) {
-  const f16vec2 codes = half_codes(Unit(r, side), pair, f16vec2(CODE_ZERO / -1024.0));
-  return packFloat2x16(fma(codes * f16vec2(half_code_divisor() / 1024), f16vec2(1024), f16vec2(1280)));
+  return low_bytes(half_codes(Unit(r, side), pair, f16vec2(CODE_ZERO / -1024.0)));
 }
 
 void stage_weights(uint r, uint side) {
   const uint row = my_row(r, side);
   UNROLLED(i, GROUPS) {
     const uint group = lane % 4 * GROUPS + i;
-    UNROLLED(octet, 4) {
-      uvec2 codes = uvec2(0);
-      if (octet * GROUPS / 4 == i) UNROLLED(j, 2) {
-        codes[j] = pack_int8(integer_pair(r, side, 4 * octet + 2 * j), integer_pair(r, side, 4 * octet + 2 * j + 1));
-      }
-      staged_codes[row * WEIGHT_STRIDE + 4 * group + octet] = codes;
+    UNROLLED(h, 2) {
+      uvec4 codes = uvec4(0);
+      if (GROUPS == 1 || h == i)
+        UNROLLED(j, 4) {
+          codes[j] = pack_int8(integer_pair(r, side, 8 * h + 2 * j), integer_pair(r, side, 8 * h + 2 * j + 1));
+        }
+      STAGE_SIXTEEN(staged_codes, row * WEIGHT_STRIDE + group * UNIT_VECTORS, h, codes);
     }
     const vec2 scale = group_scale(Unit(r, side), i, ranges[r][side]);
-    weight_scales[group * ALL_ROWS + row] = scale.x;
-    if (OFFSETS) weight_offsets[group * ALL_ROWS + row] = scale.y;
+    weight_scales[(group * ALL_ROWS + row) / 4][row % 4] = scale.x;
+    if (OFFSETS) weight_offsets[(group * ALL_ROWS + row) / 4][row % 4] = scale.y;
   }
 }
 
 void stage_x(uint t, uint step) {
   Words4 unit = Words4(job.x + 16 * uint64_t(x_index[t] + step * 4 * INT8_UNIT_STRIDE));
-  const uint token = my_token(t), at = token * X_STRIDE + lane % 4 * 4;
-  UNROLLED(i, 2) {
-    const uvec4 codes = unit.at[i];
-    staged_x[at + 2 * i] = codes.xy, staged_x[at + 2 * i + 1] = codes.zw;
+  const uint token = my_token(t);
+  UNROLLED(h, 2) {
+    const uvec4 codes = unit.at[h];
+    STAGE_SIXTEEN(staged_x, token * X_STRIDE + lane % 4 * UNIT_VECTORS, h, codes);
   }
   const vec4 facts = uintBitsToFloat(unit.at[2]);
-  x_scales[lane % 4 * ALL_TOKENS + token] = facts.x;
-  if (OFFSETS) UNROLLED(i, GROUPS) {
-    x_sums[(lane % 4 * GROUPS + i) * ALL_TOKENS + token] = GROUPS == 1 ? facts.y + facts.z : facts[1 + i];
-  }
+  x_scales[(lane % 4 * ALL_TOKENS + token) / 4][token % 4] = facts.x;
+  if (OFFSETS)
+    UNROLLED(i, GROUPS) {
+      x_sums[((lane % 4 * GROUPS + i) * ALL_TOKENS + token) / 4][token % 4] =
+          GROUPS == 1 ? facts.y + facts.z : facts[1 + i];
+    }
 }
 
 void multiply_group(uint group, uint row, uint token, inout Sums into) {
@@ -71,19 +86,20 @@ void multiply_group(uint group, uint row, uint token, inout Sums into) {
   UNROLLED(slice, 32 / MATRIX_K) {
     coopmat<int8_t, gl_ScopeSubgroup, MATRIX_M, MATRIX_K, gl_MatrixUseA> codes;
     coopmat<int8_t, gl_ScopeSubgroup, MATRIX_K, MATRIX_N, gl_MatrixUseB> tokens;
-    coopMatLoad(codes, staged_codes, row * WEIGHT_STRIDE + 4 * group + slice * MATRIX_K / 8, WEIGHT_STRIDE, BY_ROWS);
-    coopMatLoad(tokens, staged_x, token * X_STRIDE + group / GROUPS * 4 + slice * MATRIX_K / 8, X_STRIDE, BY_COLUMNS);
+    const uint vector = slice * MATRIX_K / 8 / VECTOR_OCTETS;
+    coopMatLoad(codes, staged_codes, row * WEIGHT_STRIDE + group * UNIT_VECTORS + vector, WEIGHT_STRIDE, BY_ROWS);
+    coopMatLoad(tokens, staged_x, token * X_STRIDE + group / GROUPS * UNIT_VECTORS + vector, X_STRIDE, BY_COLUMNS);
     products = coopMatMulAdd(codes, tokens, products);
   }
 
   // A stride of zero spreads a column of scales over all tokens, or a row of them over all weight rows.
   Sums of_row, of_token;
-  coopMatLoad(of_row, weight_scales, group * ALL_ROWS + row, 0, BY_COLUMNS);
-  coopMatLoad(of_token, x_scales, group / GROUPS * ALL_TOKENS + token, 0, BY_ROWS);
+  coopMatLoad(of_row, weight_scales, (group * ALL_ROWS + row) / 4, 0, BY_COLUMNS);
+  coopMatLoad(of_token, x_scales, (group / GROUPS * ALL_TOKENS + token) / 4, 0, BY_ROWS);
   into += Sums(products) * of_row * of_token;
   if (OFFSETS) {
-    coopMatLoad(of_row, weight_offsets, group * ALL_ROWS + row, 0, BY_COLUMNS);
-    coopMatLoad(of_token, x_sums, group * ALL_TOKENS + token, 0, BY_ROWS);
+    coopMatLoad(of_row, weight_offsets, (group * ALL_ROWS + row) / 4, 0, BY_COLUMNS);
+    coopMatLoad(of_token, x_sums, (group * ALL_TOKENS + token) / 4, 0, BY_ROWS);
     into += of_row * of_token;
   }
 }
@@ -91,10 +107,9 @@ void multiply_group(uint group, uint row, uint token, inout Sums into) {
 void multiply_step(uint step, uint next_step, bool live) {
   team_barrier();
   UNROLLED(t, TOKEN_TILES) stage_x(t, step);
-  UNROLLED(r, ROW_TILES) {
+  UNROLLED(r, ROW_TILES)
     UNROLLED(side, 2) stage_weights(r, side);
-    release_cell(r, next_step);
-  }
+  release_cells(next_step);
   team_barrier();
   if (!live) return;
   for (uint group = 0; group < STEP_GROUPS; ++group) {

@@ -79,7 +79,10 @@ uint raw_pair(Unit unit, uint pair) {
 
 float raw_to_code(uint pair) {
   if (CODES_ARE_LINEAR) return float(CODE_STEP << (24 - linear_position(pair)));
-  return float(CODE == CODE_FP4 ? 1 << 15 : CODE == CODE_NIBBLE_TABLE ? 1 << 10 : CODE == CODE_SIGNED_GRID ? 1 << 22 : 1);
+  return float(CODE == CODE_FP4            ? 1 << 15
+               : CODE == CODE_NIBBLE_TABLE ? 1 << 10
+               : CODE == CODE_SIGNED_GRID  ? 1 << 22
+                                           : 1);
 }
 
 float field_times(uint field, float factor) {
@@ -113,7 +116,7 @@ vec2 float_pair(Unit unit, uint pair, vec2 scale) {
   const uint raw = raw_pair(unit, pair);
   if (CODE == CODE_F16) return unpackHalf2x16(raw);
   if (CODE == CODE_BF16) return uintBitsToFloat(uvec2(raw << 16, raw & 0xFFFF0000u)) * scale.x;
-  const vec2 slope = vec2(scale.x * raw_to_code(pair));
+  const vec2 slope = times(scale.xx, vec2(raw_to_code(pair)));
   if (!CODES_ARE_LINEAR) return unpackHalf2x16(raw) * slope;
   return fma(unpackHalf2x16(raw), slope, vec2(OFFSETS ? scale.y : -float(CODE_ZERO) * scale.x));
 }

@@ -1,10 +1,8 @@
 // Weights as half floats, for the matrix units: one or two packed instructions for each pair.
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 
-layout(constant_id = 40) const bool ONE_OP = false;
-
 // Codes are held as code / HALF_CODE_DIVISOR, which leaves scales the whole range of a half float.
-float half_code_divisor() { return CODES_ARE_LINEAR ? (ONE_OP ? 16777216 : 1024) : raw_to_code(0); }
+float half_code_divisor() { return CODES_ARE_LINEAR ? 1024 : raw_to_code(0); }
 
 // weight = (code - zero) * scale + rest.
 struct HalfScale {
@@ -14,10 +12,13 @@ struct HalfScale {
 
 // Where a type has offsets, code * scale + offset cancels for the weights near zero, and rounding both terms would cost
 // those weights most of their bits. Counting from the code nearest to zero leaves each error relative to its weight.
-HalfScale half_scale(vec2 scale) {
+HalfScale half_scale(vec2 scale, float range) {
   const float largest = float((1 << LINEAR_BITS % 32) - 1);
   const float zero = !OFFSETS ? CODE_ZERO : scale.x == 0 ? 0 : roundEven(clamp(-scale.y / scale.x, 0, largest));
-  return HalfScale(scale.x, f16vec2(scale.x), f16vec2(zero / -1024), f16vec2(fma(zero, scale.x, scale.y) / 1024));
+  // An instruction takes one constant, and NVIDIA's compiler rebuilds a second one at every use. Mixing in a bit that
+  // is always clear in a power of two makes this one a register.
+  const uint minus_zero = packFloat2x16(f16vec2(zero / -1024)) | (OFFSETS ? 0 : floatBitsToUint(range) & 0x10000);
+  return HalfScale(scale.x, f16vec2(scale.x), unpackFloat2x16(minus_zero), f16vec2(fma(zero, scale.x, scale.y) / 1024));
 }
 
 f16vec2 half_codes(Unit unit, uint pair, f16vec2 minus_zero) {
@@ -27,16 +28,16 @@ f16vec2 half_codes(Unit unit, uint pair, f16vec2 minus_zero) {
 
 f16vec2 half_pair(Unit unit, uint pair, HalfScale scale) {
   if (CODE == CODE_BF16 || CODE == CODE_F32) return f16vec2(float_pair(unit, pair, vec2(scale.exact)));
-  if (ONE_OP && CODES_ARE_LINEAR) {
-    return fma(unpackFloat2x16(raw_pair(unit, pair)), scale.scale * f16vec2(raw_to_code(pair) / 16777216), scale.scale * f16vec2(CODE_ZERO / -16777216.0));
-  }
   const f16vec2 codes = half_codes(unit, pair, scale.minus_zero);
   return !QUANTIZED ? codes : OFFSETS ? fma(codes, scale.scale, scale.rest) : codes * scale.scale;
 }
 
+HalfScale group_half_scale(Unit unit, uint octet, float range) {
+  return half_scale(group_scale(unit, octet * GROUPS / 4, range), range);
+}
+
 // Eight consecutive weights of a unit.
-uvec4 half_octet(Unit unit, uint octet, float range) {
-  const HalfScale scale = half_scale(group_scale(unit, octet * GROUPS / 4, range));
+uvec4 half_octet(Unit unit, uint octet, HalfScale scale) {
   uvec4 pairs;
   UNROLLED(i, 4) pairs[i] = packFloat2x16(half_pair(unit, 4 * octet + i, scale));
   return pairs;

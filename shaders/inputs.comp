@@ -33,7 +33,8 @@ vec2 widen(uint pair, uint element) {
 Octet read_host(uint octet) {
   const HostRow row = HostRows(job.host_rows).at[input_row];
   if (moves_whole(row, 8 * octet, 8, job.columns)) {
-    if (row.element == ELEMENT_F32) return Octet(Floats4(row.address).at[2 * octet], Floats4(row.address).at[2 * octet + 1]);
+    if (row.element == ELEMENT_F32)
+      return Octet(Floats4(row.address).at[2 * octet], Floats4(row.address).at[2 * octet + 1]);
     const uvec4 pairs = Words4(row.address).at[octet];
     return Octet(vec4(widen(pairs.x, row.element), widen(pairs.y, row.element)),
                  vec4(widen(pairs.z, row.element), widen(pairs.w, row.element)));
@@ -84,14 +85,16 @@ uint workgroup_max(uint value) {
   value = subgroupMax(value);
   if (subgroupElect()) subgroup_largest[gl_SubgroupID] = value;
   barrier();
-  for (uint i = gl_SubgroupInvocationID; i < subgroup_largest.length(); i += SUBGROUP_SIZE) value = max(value, subgroup_largest[i]);
+  for (uint i = gl_SubgroupInvocationID; i < subgroup_largest.length(); i += SUBGROUP_SIZE)
+    value = max(value, subgroup_largest[i]);
   return subgroupMax(value);
 }
 
 void write_halves(uint octet, Octet values) {
-  const uint at = job.form == FORM_HALF_ROWS ? input_row * job.steps * 16 + octet
-                                             : fragment_index(input_row, job.steps, octet / 4 % 4) +
-                                                   octet / 16 * FRAGMENT_STEP_STRIDE + octet % 4 * FRAGMENT_OCTET_STRIDE;
+  const uint at = job.form == FORM_HALF_ROWS
+                      ? input_row * job.steps * 16 + octet
+                      : fragment_index(input_row, job.steps, octet / 4 % 4) + octet / 16 * FRAGMENT_STEP_STRIDE +
+                            octet % 4 * FRAGMENT_OCTET_STRIDE;
   OutWords4(job.derived).at[at] = uvec4(packHalf2x16(values.low.xy), packHalf2x16(values.low.zw),
                                         packHalf2x16(values.high.xy), packHalf2x16(values.high.zw));
 }

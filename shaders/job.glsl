@@ -3,9 +3,11 @@
 // The grid is (blocks of weight rows, runs of tokens, parts of K). A dense product cuts its runs from one range of
 // tokens. A routed one reads them from a list that the host sorted by expert, so no workgroup searches or idles.
 
-layout(constant_id = 2) const uint ROW_TILES = 1;  // For each team, or for the workgroup of a kernel without teams.
-layout(constant_id = 3) const uint TOKENS = 8;     // Likewise.
-const uint CELLS = 2 * ROW_TILES;  // The most that an invocation holds: this step's, then the next one's.
+layout(constant_id = 2) const uint ROW_TILES = 1;  // For each team, or for the workgroup if it has no teams.
+layout(constant_id = 3) const uint TOKENS = 8;     // The longest run.
+// Whether the next step's cells have registers of their own, or reuse this step's once those are decoded.
+layout(constant_id = 4) const bool DOUBLE_BUFFERED = false;
+const uint CELLS = ROW_TILES * (DOUBLE_BUFFERED ? 2 : 1);
 
 #include "decode.glsl"
 
@@ -23,8 +25,8 @@ layout(push_constant) uniform Job {
   uint first, count;
   uint routed_tokens;
   uint x_stride, y_stride;  // In floats.
-  uint row_tiles, steps;
-  uint teams_m, teams_k;
+  uint row_tiles, steps, steps_per_part;
+  uint log2_teams_k;
   uint add_bias;
 }
 job;
@@ -37,9 +39,9 @@ struct Run {
 
 layout(buffer_reference, buffer_reference_align = 8) restrict readonly buffer Runs { Run at[]; };
 layout(buffer_reference, buffer_reference_align = 4) devicecoherent buffer Arrivals { uint at[]; };
-layout(buffer_reference, buffer_reference_align = 4) nonprivate buffer Partials { float at[]; };
-layout(buffer_reference, buffer_reference_align = 8) nonprivate buffer Partials2 { vec2 at[]; };
-layout(buffer_reference, buffer_reference_align = 16) nonprivate buffer Partials4 { vec4 at[]; };
+layout(buffer_reference, buffer_reference_align = 4) devicecoherent buffer Partials { float at[]; };
+layout(buffer_reference, buffer_reference_align = 8) devicecoherent buffer Partials2 { vec2 at[]; };
+layout(buffer_reference, buffer_reference_align = 16) devicecoherent buffer Partials4 { vec4 at[]; };
 
 Run run;
 uint first_step, end_step;
@@ -47,15 +49,12 @@ uint first_step, end_step;
 bool routed() { return job.runs != 0; }
 bool split() { return gl_NumWorkGroups.z > 1; }
 
-void find_run(uint width) {
-  if (routed()) {
-    run = Runs(job.runs).at[gl_WorkGroupID.y];
-  } else {
-    const uint skipped = gl_WorkGroupID.y * width;
-    run = Run(job.matrix, job.scale, job.first + skipped, min(width, job.count - skipped));
-  }
-  first_step = split() ? job.steps * gl_WorkGroupID.z / gl_NumWorkGroups.z : 0;
-  end_step = split() ? job.steps * (gl_WorkGroupID.z + 1) / gl_NumWorkGroups.z : job.steps;
+void find_run() {
+  const uint skipped = gl_WorkGroupID.y * TOKENS;
+  run = routed() ? Runs(job.runs).at[gl_WorkGroupID.y]
+                 : Run(job.matrix, job.scale, job.first + skipped, min(TOKENS, job.count - skipped));
+  first_step = gl_WorkGroupID.z * job.steps_per_part;
+  end_step = min(first_step + job.steps_per_part, job.steps);
 }
 
 // Tokens and rows past the edge repeat the last one and are not stored, which keeps bounds checks out of the K loop.
@@ -68,66 +67,99 @@ uint input_of(uint token) { return route_of(token).x; }
 uint64_t row_tile_address(uint row_tile) {
   return tile_address(run.matrix, job.row_tiles, job.steps, min(row_tile, job.row_tiles - 1));
 }
-vec2 row_ranges(uint even_row) { return load_range_factors(run.matrix, min(even_row, job.row_tiles * TILE_ROWS - 2)); }
-float token_range(uint token) { return Floats(job.token_ranges).at[input_of(token)]; }
+uint last_even_row() { return job.row_tiles * TILE_ROWS - 2; }
+vec2 row_ranges(uint even_row) { return load_range_factors(run.matrix, min(even_row, last_even_row())); }
 
 // Four activations where x is F32. A row is padded to a whole unit only, so the rest of its last step is made up here.
 vec4 load_floats(uint input_row, uint k) {
-  return k < job.x_stride ? uintBitsToFloat(Words4(job.x).at[(input_row * job.x_stride + k) / 4]) : vec4(0);
+  return k < job.x_stride ? uintBitsToFloat(Words4(job.x + uint64_t(input_row * job.x_stride + k) * 4).at[0]) : vec4(0);
 }
 
-// Undoes the range factors, whose roots multiply to `roots`, and applies the matrix's own scale.
-#define RESTORED(sums, roots, code_divisor) ((sums) * (roots) * ((roots) * (run.scale * (code_divisor))))
+// Invocation t fetches what storing token t takes before the K loop, and shares it after, so that nobody waits for it.
+uint my_token_output;
+float my_token_range;
+shared uint token_outputs[(TOKENS + 7) / 8 * 8];
+shared float token_ranges[(TOKENS + 7) / 8 * 8];
 
-uint64_t bias_address() { return tile_address(run.matrix, job.row_tiles, job.steps, job.row_tiles); }
-uint64_t result_address(uint token) { return job.y + uint64_t(route_of(token).y) * (4 * job.y_stride); }
-uint64_t partial_address(uint part, uint token) {
-  return job.partials + uint64_t(part * job.routed_tokens + run.first + token) * (4 * job.y_stride);
+void fetch_tokens(bool have_ranges) {
+  const uvec2 route = route_of(invocation());
+  my_token_output = route.y;
+  my_token_range = have_ranges ? uintBitsToFloat(Words(job.token_ranges).at[route.x]) : 1;
 }
+
+void share_tokens() {
+  if (invocation() < token_ranges.length())
+    token_outputs[invocation()] = my_token_output, token_ranges[invocation()] = my_token_range;
+  barrier();
+}
+
+// Zero unless this workgroup is the one to add it.
+vec2 row_biases(uint even_row) {
+  if (job.add_bias == 0 || gl_WorkGroupID.z != 0) return vec2(0);
+  const uint64_t biases = tile_address(run.matrix, job.row_tiles, job.steps, job.row_tiles);
+  return uintBitsToFloat(Words2(biases).at[min(even_row, last_even_row()) / 2]);
+}
+
+// Undoes the range factors of two rows and a token, then applies the matrix's own scale and the biases.
+vec2 restore(vec2 sums, vec2 row_ranges, float token_range, float code_divisor, vec2 biases) {
+  // In any other order, an intermediate could leave F32's range while the result does not.
+  const vec2 roots = times(vec2(range_root(row_ranges.x), range_root(row_ranges.y)), vec2(range_root(token_range)));
+  return fma(times(sums, roots), times(roots, vec2(run.scale * code_divisor)), biases);
+}
+
+uint64_t row_address(uint64_t rows, uint row) { return rows + uint64_t(row) * uint64_t(4 * job.y_stride); }
+uint partial_row(uint part, uint token) { return part * job.routed_tokens + run.first + token; }
 
 // Where this workgroup's sums for a token go: into the result, or among the partial sums if K is split.
-uint64_t destination(uint token) { return split() ? partial_address(gl_WorkGroupID.z, token) : result_address(token); }
-bool adds_bias() { return job.add_bias != 0 && gl_WorkGroupID.z == 0; }
+uint64_t destination(uint token) {
+  return row_address(split() ? job.partials : job.y,
+                     split() ? partial_row(gl_WorkGroupID.z, token) : token_outputs[token]);
+}
 
-void store_pair(uint64_t row_of_sums, uint even_row, vec2 sums) {
-  if (even_row >= job.row_tiles * TILE_ROWS) return;
-  if (adds_bias()) sums += Floats2(bias_address()).at[even_row / 2];
-  Partials2(row_of_sums).at[even_row / 2] = sums;
+void store_pair(uint token, uint even_row, vec2 sums) {
+  const uint64_t row = destination(token);
+  if (token < run.count && even_row <= last_even_row()) Partials2(row).at[even_row / 2] = sums;
 }
 
 shared bool arrived_last;
+
+void buffer_barrier() {
+  controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, gl_StorageSemanticsBuffer | gl_StorageSemanticsShared,
+                 gl_SemanticsAcquireRelease);
+}
 
 // The last workgroup of a split to finish adds up all parts, always in the same order. That saves a dispatch and a
 // barrier, and needs neither floating-point atomics nor one workgroup to wait for another.
 void join_parts(uint first_row, uint rows) {
   if (!split()) return;
-  controlBarrier(gl_ScopeWorkgroup, gl_ScopeDevice, gl_StorageSemanticsBuffer,
-                 gl_SemanticsRelease | gl_SemanticsMakeAvailable);
+  buffer_barrier();
   if (invocation() == 0) {
     const uint counter = gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x;
-    arrived_last = atomicAdd(Arrivals(job.arrivals).at[counter], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer,
-                             gl_SemanticsAcquireRelease) == gl_NumWorkGroups.z - 1;
-    if (arrived_last) Arrivals(job.arrivals).at[counter] = 0;
+    const bool last = atomicAdd(Arrivals(job.arrivals).at[counter], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer,
+                                gl_SemanticsAcquireRelease) == gl_NumWorkGroups.z - 1;
+    if (last) Arrivals(job.arrivals).at[counter] = 0;
+    arrived_last = last;
   }
-  barrier();
+  buffer_barrier();
   if (!arrived_last) return;
-  memoryBarrier(gl_ScopeDevice, gl_StorageSemanticsBuffer, gl_SemanticsAcquire | gl_SemanticsMakeVisible);
 
-  const uint quads = min(rows, job.row_tiles * TILE_ROWS - first_row) / 4, total = quads * run.count;
+  const uint quads = rows / 4, total = quads * run.count, last_quad = job.row_tiles * TILE_ROWS / 4 - 1;
   for (uint i = invocation(); i < total; i += 2 * gl_WorkGroupSize.x) {
     // Eight loads at a time, because this loop is nothing but waiting for them.
-    const uvec2 item = uvec2(i, min(i + gl_WorkGroupSize.x, total - 1)), token = item / quads;
-    const uvec2 quad = first_row / 4 + item - token * quads;
+    const uvec2 item = uvec2(i, i + gl_WorkGroupSize.x), token = item / quads, quad = first_row / 4 + item % quads;
+    const bvec2 wanted = bvec2(quad.x <= last_quad, quad.y <= last_quad && item.y < total);
     vec4 sums[2] = {vec4(0), vec4(0)};
-    for (uint part = 0; part < gl_NumWorkGroups.z; part += 4) {
-      vec4 loaded[8];
-      UNROLLED(j, 8) {
-        const uint from = part + j / 2;
-        loaded[j] = from < gl_NumWorkGroups.z ? Partials4(partial_address(from, token[j % 2])).at[quad[j % 2]] : vec4(0);
-      }
-      UNROLLED(j, 8) sums[j % 2] += loaded[j];
+    [[dont_unroll]] for (uint part = 0; part < gl_NumWorkGroups.z; part += 4) {
+      vec4 loaded[4][2];
+      UNROLLED(j, 4)
+        UNROLLED(h, 2) {
+          const uint64_t row = row_address(job.partials, partial_row(part + j, token[h]));
+          loaded[j][h] = wanted[h] && part + j < gl_NumWorkGroups.z ? Partials4(row).at[quad[h]] : vec4(0);
+        }
+      UNROLLED(j, 4)
+        UNROLLED(h, 2) sums[h] += loaded[j][h];
     }
-    Floats4(result_address(token.x)).at[quad.x] = sums[0];
-    if (i + gl_WorkGroupSize.x < total) Floats4(result_address(token.y)).at[quad.y] = sums[1];
+    UNROLLED(h, 2)
+      if (wanted[h]) Floats4(row_address(job.y, token_outputs[token[h]])).at[quad[h]] = sums[h];
   }
 }

@@ -6,7 +6,8 @@
 //                 k 0..31  32..63  64..95  96..127
 //   rows  0, 1    lane 0     1       2       3          A tile's planes, each ordered by lane:
 //   rows  2, 3       4       5       6       7            codes     UNIT_WORDS words a unit, 16 bytes at a time
-//      ...                                                tails     TAIL_BITS a unit: high index bits, then scale fields
+//      ...                                                tails     TAIL_BITS a unit: high index bits, then scale
+//      fields
 //   rows 14, 15     28      29      30      31            factors   FACTORS half floats a row
 
 const uint TILE_ROWS = 16, STEP = 128, LANES = 32;
@@ -45,16 +46,24 @@ struct Trimmings {
   uvec2 factors;
 };
 
-Trimmings load_trimmings(uint64_t tile, uint lane) {
+// With the step added last, each plane's address costs one multiply-add in the K loop.
+uint64_t in_tile(uint64_t row_of_tiles, uint offset, uint step) {
+  return row_of_tiles + offset + uint64_t(step) * uint64_t(TILE_BYTES);
+}
+
+Trimmings load_trimmings(uint64_t tiles, uint step, uint lane) {
   Trimmings loaded = Trimmings(uvec2(0), 0, uvec2(0));
+  const uint64_t low = in_tile(tiles, lane * LOW_TAIL_BITS / 16 * 4, step) + LOW_TAILS_AT;
+  const uint64_t high = in_tile(tiles, lane * HIGH_TAIL_BITS / 16 * 4, step) + HIGH_TAILS_AT;
+  const uint64_t factors = in_tile(tiles, lane / 4 * 4 * FACTORS, step) + FACTORS_AT;
   if (LOW_TAIL_BITS == 32) {
-    loaded.low_tails = Words2(tile + LOW_TAILS_AT).at[lane];
+    loaded.low_tails = Words2(low).at[0];
   } else if (LOW_TAIL_BITS > 0) {
-    loaded.low_tails.x = Words(tile + LOW_TAILS_AT).at[lane * LOW_TAIL_BITS / 16];
+    loaded.low_tails.x = Words(low).at[0];
   }
-  if (HIGH_TAIL_BITS > 0) loaded.high_tails = Words(tile + HIGH_TAILS_AT).at[lane * HIGH_TAIL_BITS / 16];
-  if (FACTORS == 1) loaded.factors.x = Words(tile + FACTORS_AT).at[lane / 4];
-  if (FACTORS == 2) loaded.factors = Words2(tile + FACTORS_AT).at[lane / 4];
+  if (HIGH_TAIL_BITS > 0) loaded.high_tails = Words(high).at[0];
+  if (FACTORS == 1) loaded.factors.x = Words(factors).at[0];
+  if (FACTORS == 2) loaded.factors = Words2(factors).at[0];
   return loaded;
 }
 
@@ -70,7 +79,7 @@ struct Unit {
 };
 
 uint lane_of(Unit unit) { return unit.lane; }
-Trimmings trimmings_of(Unit unit) { return load_trimmings(unit.tile, unit.lane); }
+Trimmings trimmings_of(Unit unit) { return load_trimmings(unit.tile, 0, unit.lane); }
 
 uint code_word(Unit unit, uint word) {
   const uint i = unit.side * UNIT_WORDS + word;
@@ -88,10 +97,11 @@ uint lane;
 uvec4 cell_codes[CELLS][CHUNKS];
 Trimmings cell_trimmings[CELLS];
 
-void load_cell(uint cell, uint64_t tile) {
-  UNROLLED(chunk, WHOLE_CHUNKS) cell_codes[cell][chunk] = Words4(tile + 16 * lane).at[chunk * LANES];
-  if (CHUNKS > WHOLE_CHUNKS) cell_codes[cell][CHUNKS - 1].xy = Words2(tile + 16 * LANES * WHOLE_CHUNKS).at[lane];
-  cell_trimmings[cell] = load_trimmings(tile, lane);
+void load_cell(uint cell, uint64_t tiles, uint step) {
+  UNROLLED(chunk, WHOLE_CHUNKS) cell_codes[cell][chunk] = Words4(in_tile(tiles, 16 * lane, step)).at[chunk * LANES];
+  if (CHUNKS > WHOLE_CHUNKS)
+    cell_codes[cell][CHUNKS - 1].xy = Words2(in_tile(tiles, 8 * lane, step)).at[2 * LANES * WHOLE_CHUNKS];
+  cell_trimmings[cell] = load_trimmings(tiles, step, lane);
 }
 
 void copy_cell(uint to, uint from) {
@@ -115,7 +125,8 @@ uint tail_of(Unit unit) {
   const Trimmings trimmings = trimmings_of(unit);
   if (LOW_TAIL_BITS == 32) return trimmings.low_tails[unit.side];
   const uint index = 2 * lane_of(unit) + unit.side;
-  const uint low = bits_of(trimmings.low_tails.x, LOW_TAIL_BITS * (LOW_TAIL_BITS == 16 ? unit.side : index) % 32, LOW_TAIL_BITS);
+  const uint low =
+      bits_of(trimmings.low_tails.x, LOW_TAIL_BITS * (LOW_TAIL_BITS == 16 ? unit.side : index) % 32, LOW_TAIL_BITS);
   if (HIGH_TAIL_BITS == 0) return low;
   return low | bits_of(trimmings.high_tails, HIGH_TAIL_BITS * index % 32, HIGH_TAIL_BITS) << LOW_TAIL_BITS % 32;
 }

@@ -13,7 +13,9 @@ layout(push_constant) uniform Job {
 }
 job;
 
-uint shift_right_to_even(uint value, uint shift) { return (value + (1 << (shift - 1)) - 1 + (value >> shift & 1)) >> shift; }
+uint shift_right_to_even(uint value, uint shift) {
+  return (value + (1 << (shift - 1)) - 1 + (value >> shift & 1)) >> shift;
+}
 
 // Spelled out because packHalf2x16 may round either way.
 uint narrow(float value, uint element) {
@@ -46,7 +48,8 @@ void main() {
   const vec4 sum = weighted_sum(output_row, quad);
 
   uvec4 narrowed;
-  if (row.element != ELEMENT_F32) UNROLLED(i, 4) narrowed[i] = narrow(sum[i], row.element);
+  if (row.element != ELEMENT_F32)
+    UNROLLED(i, 4) narrowed[i] = narrow(sum[i], row.element);
   if (!moves_whole(row, 4 * quad, 4, job.columns)) {
     UNROLLED(i, 4) {
       const uint column = 4 * quad + i;

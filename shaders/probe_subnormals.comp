@@ -1,5 +1,6 @@
 #version 460
-// Widens a half float, so that the host can see whether subnormal ones survive: the decoder and GGUF's scales need them.
+// Widens a half float, so that the host can see whether subnormal ones survive: the decoder and GGUF's scales need
+// them.
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 

@@ -37,7 +37,9 @@ constexpr uint32_t kProbeSubnormals[] = {
 };
 
 // In the order of Shader.
-constexpr auto kAll = std::to_array<std::span<const uint32_t>>({kVector, kTiled, kCoopmat, kCoopmatStaged, kCoopmatInt8, kCoopmat2, kInputs, kOutputs, kProbeMatrix, kProbeSubnormals});
+constexpr auto kAll =
+    std::to_array<std::span<const uint32_t>>({kVector, kTiled, kCoopmat, kCoopmatStaged, kCoopmatInt8, kCoopmat2,
+                                              kInputs, kOutputs, kProbeMatrix, kProbeSubnormals});
 
 }  // namespace
 

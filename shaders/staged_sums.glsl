@@ -25,7 +25,10 @@ bool find_matrix(uint i, out uint row, out uint token) {
 uint my_row(uint row_tile, uint side) { return team * TEAM_ROWS + row_tile * TILE_ROWS + lane / 4 * 2 + side; }
 uint my_token(uint token_tile) { return team * TOKENS + 8 * token_tile + lane / 4; }
 
-void clear_sums() { UNROLLED(i, MY_MATRICES) sums[i] = Sums(0); }
+void clear_sums() {
+  fetch_tokens(true);
+  UNROLLED(i, MY_MATRICES) sums[i] = Sums(0);
+}
 
 void end_sums() {
   UNROLLED(i, MY_MATRICES) {
@@ -39,5 +42,3 @@ vec4 fragment(uint row_tile, uint token_tile) {
   const uint at = my_row(row_tile, 0) * TOKENS + 8 * token_tile + lane % 4 * 2;
   return vec4(staged_sums[at], staged_sums[at + 1], staged_sums[at + TOKENS], staged_sums[at + TOKENS + 1]);
 }
-
-vec2 fragment_token_ranges(uint token_tile) { return prepared_token_ranges(token_tile); }

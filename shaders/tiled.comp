@@ -16,6 +16,7 @@ const uint X_LOADS = (8 * TOKENS + THREADS - 1) / THREADS;
 shared vec4 staged_weights[8][4][ROWS / 4 + 2];
 shared vec4 staged_x[TOKENS][9];
 
+uint down, across;
 uint inputs[X_LOADS];
 vec4 next_x[X_LOADS];
 vec4 sums[THREAD_TOKENS][2];
@@ -41,41 +42,47 @@ void stage(vec2 ranges, uint octet) {
 }
 
 void multiply_staged() {
-  const uint down = invocation() % THREADS_DOWN, across = invocation() / THREADS_DOWN;
   [[dont_unroll]] for (uint unit = 0; unit < 4; ++unit) {
     UNROLLED(quad, 2) {
       vec4 weights[4][2];
-      UNROLLED(i, 4) UNROLLED(h, 2) weights[i][h] = staged_weights[4 * quad + i][unit][h * THREADS_DOWN + down];
+      UNROLLED(i, 4)
+        UNROLLED(h, 2) weights[i][h] = staged_weights[4 * quad + i][unit][h * THREADS_DOWN + down];
       UNROLLED(t, THREAD_TOKENS) {
         const vec4 x = staged_x[t * THREADS_ACROSS + across][2 * unit + quad];
-        UNROLLED(i, 4) UNROLLED(h, 2) sums[t][h] = fma(weights[i][h], vec4(x[i]), sums[t][h]);
+        UNROLLED(i, 4)
+          UNROLLED(h, 2) sums[t][h] = fma(weights[i][h], vec4(x[i]), sums[t][h]);
       }
     }
   }
 }
 
 void store(uint first_row) {
-  UNROLLED(h, 2) UNROLLED(pair, 2) {
-    const uint row = first_row + 4 * (h * THREADS_DOWN + invocation() % THREADS_DOWN) + 2 * pair;
-    const vec2 ranges = float_range(row_ranges(row)), roots = vec2(range_root(ranges.x), range_root(ranges.y));
-    UNROLLED(t, THREAD_TOKENS) {
-      const uint token = t * THREADS_ACROSS + invocation() / THREADS_DOWN;
-      const vec2 mine = pair == 0 ? sums[t][h].xy : sums[t][h].zw;
-      if (token < run.count) store_pair(destination(token), row, RESTORED(mine, roots, 1));
+  share_tokens();
+  UNROLLED(h, 2)
+    UNROLLED(pair, 2) {
+      const uint row = first_row + 4 * (h * THREADS_DOWN + down) + 2 * pair;
+      const vec2 ranges = float_range(row_ranges(row)), biases = row_biases(row);
+      UNROLLED(t, THREAD_TOKENS) {
+        store_pair(t * THREADS_ACROSS + across, row,
+                   restore(pair == 0 ? sums[t][h].xy : sums[t][h].zw, ranges, 1, 1, biases));
+      }
     }
-  }
 }
 
 void main() {
-  find_run(TOKENS);
-  const uint first_row = gl_WorkGroupID.x * ROWS;
+  find_run();
   lane = invocation() % LANES;
+  // Neighbours share their rows and next neighbours their tokens, the two patterns that shared memory serves at once.
+  down = invocation() / 2 % THREADS_DOWN, across = invocation() / (2 * THREADS_DOWN) * 2 + invocation() % 2;
+  const uint first_row = gl_WorkGroupID.x * ROWS;
   const uint64_t tiles = row_tile_address(gl_WorkGroupID.x * ROW_TILES + invocation() / LANES);
   const vec2 ranges = float_range(row_ranges(first_row + invocation() / 4 * 2));
   UNROLLED(i, X_LOADS) inputs[i] = input_of((i * THREADS + invocation()) / 8);
-  UNROLLED(t, THREAD_TOKENS) UNROLLED(h, 2) sums[t][h] = vec4(0);
+  UNROLLED(t, THREAD_TOKENS)
+    UNROLLED(h, 2) sums[t][h] = vec4(0);
 
-  load_cell(0, tiles + first_step * TILE_BYTES);
+  load_cell(0, tiles, first_step);
+  fetch_tokens(false);
   fetch_x(first_step, 0);
   load_table(job.table);
   for (uint step = first_step; step < end_step; ++step) {
@@ -83,9 +90,9 @@ void main() {
     UNROLLED(octet, 4) {
       barrier();
       stage(ranges, octet);
-      barrier();
-      if (octet == 3) load_cell(0, tiles + next_step * TILE_BYTES);
+      if (octet == 3) load_cell(0, tiles, next_step);
       fetch_x(octet == 3 ? next_step : step, (octet + 1) % 4);
+      barrier();
       multiply_staged();
     }
   }

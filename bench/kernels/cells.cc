@@ -27,10 +27,13 @@ Cell DrawCell(std::mt19937_64& random) {
   };
   for (;;) {
     const TypeInfo& info = AllTypes()[random() % AllTypes().size()];
-    Cell cell{"unseen", {info.type, 1, between(512, 32768), RoundUp(between(512, 32768), std::max(32U, info.block_elements))}};
+    Cell cell{"unseen",
+              {info.type, 1, between(512, 32768), RoundUp(between(512, 32768), std::max(32U, info.block_elements))}};
     cell.tokens = between(1, 3001);
-    if (random() % 2 == 0) cell.spec.matrices = between(8, 257), cell.slots = between(2, 9), cell.zipf = random() % 2 == 0;
-    if (cell.spec.FileBytes() <= uint64_t{2} << 30 && uint64_t{cell.tokens} * cell.slots * cell.spec.rows <= 1 << 28) return cell;
+    if (random() % 2 == 0)
+      cell.spec.matrices = between(8, 257), cell.slots = between(2, 9), cell.zipf = random() % 2 == 0;
+    if (cell.spec.FileBytes() <= uint64_t{2} << 30 && uint64_t{cell.tokens} * cell.slots * cell.spec.rows <= 1 << 28)
+      return cell;
   }
 }
 
@@ -42,7 +45,8 @@ bool Cell::SameWeight(const Cell& other) const {
 }
 
 std::string Cell::Name() const {
-  const std::string routing = routed() ? absl::StrFormat(" %d/%d %s", slots, spec.matrices, zipf ? "zipf" : "uniform") : "";
+  const std::string routing =
+      routed() ? absl::StrFormat(" %d/%d %s", slots, spec.matrices, zipf ? "zipf" : "uniform") : "";
   return absl::StrFormat("%s %s %dx%d%s N=%d", family, Info(spec.type).name, spec.rows, spec.columns, routing, tokens);
 }
 
@@ -55,7 +59,8 @@ std::vector<Cell> AllCells(uint64_t seed) {
   }
   for (const Model& model : {kQwen3, kGptOss, kDeepSeek}) {
     for (const bool zipf : {false, true}) {
-      for (const uint32_t tokens : {1, 8, 32, 128, 512, 2048}) cells.push_back({"experts", model.spec, tokens, model.slots, zipf});
+      for (const uint32_t tokens : {1, 8, 32, 128, 512, 2048})
+        cells.push_back({"experts", model.spec, tokens, model.slots, zipf});
     }
   }
   for (const TypeInfo& info : AllTypes()) {

@@ -22,7 +22,8 @@ namespace quern::bench {
 namespace {
 
 ggml_context_ptr NewContext() {
-  return ggml_context_ptr(ggml_init({.mem_size = 2048 * ggml_tensor_overhead() + ggml_graph_overhead(), .no_alloc = true}));
+  return ggml_context_ptr(
+      ggml_init({.mem_size = 2048 * ggml_tensor_overhead() + ggml_graph_overhead(), .no_alloc = true}));
 }
 
 // Copies of one weight on the device, all zeros if `bytes` is empty.
@@ -31,9 +32,11 @@ struct Weights {
   std::vector<ggml_tensor*> copies;
   ggml_backend_buffer_ptr memory;
 
-  Weights(ggml_backend_t backend, const WeightSpec& spec, uint32_t count, std::span<const std::byte> bytes) : copies(count) {
+  Weights(ggml_backend_t backend, const WeightSpec& spec, uint32_t count, std::span<const std::byte> bytes)
+      : copies(count) {
     for (ggml_tensor*& copy : copies) {
-      copy = ggml_new_tensor_3d(context.get(), static_cast<ggml_type>(spec.type), spec.columns, spec.rows, spec.matrices);
+      copy =
+          ggml_new_tensor_3d(context.get(), static_cast<ggml_type>(spec.type), spec.columns, spec.rows, spec.matrices);
     }
     memory.reset(ggml_backend_alloc_ctx_tensors(context.get(), backend));
     CHECK(memory) << "ggml is out of device memory";
@@ -54,11 +57,15 @@ class Chain {
   Chain(ggml_backend_t backend, const Cell& cell, const Workload& workload, const Weights& weights, uint32_t operations)
       : backend_(backend), graph_(ggml_new_graph(context_.get())) {
     const WeightSpec& spec = cell.spec;
-    const auto new_buffer = [&](size_t words) { return ggml_backend_buffer_ptr(ggml_backend_alloc_buffer(backend, 4 * words + 4096)); };
+    const auto new_buffer = [&](size_t words) {
+      return ggml_backend_buffer_ptr(ggml_backend_alloc_buffer(backend, 4 * words + 4096));
+    };
     const size_t routed = size_t{cell.tokens} * cell.slots, ids_stride = (routed + 63) / 64 * 64;
-    x_ = new_buffer(workload.x().size()), y_ = new_buffer(routed * spec.rows), ids_ = new_buffer(operations * ids_stride);
+    x_ = new_buffer(workload.x().size()), y_ = new_buffer(routed * spec.rows),
+    ids_ = new_buffer(operations * ids_stride);
     const auto place = [](ggml_tensor* tensor, const ggml_backend_buffer_ptr& buffer, size_t word = 0) {
-      ggml_backend_tensor_alloc(buffer.get(), tensor, static_cast<char*>(ggml_backend_buffer_get_base(buffer.get())) + 4 * word);
+      ggml_backend_tensor_alloc(buffer.get(), tensor,
+                                static_cast<char*>(ggml_backend_buffer_get_base(buffer.get())) + 4 * word);
       return tensor;
     };
 
@@ -70,7 +77,8 @@ class Chain {
                              x_);
       if (i == 0) ggml_backend_tensor_set(x, workload.x().data(), 0, ggml_nbytes(x));
       if (cell.routed()) {
-        ggml_tensor* ids = place(ggml_new_tensor_2d(context, GGML_TYPE_I32, cell.slots, cell.tokens), ids_, i * ids_stride);
+        ggml_tensor* ids =
+            place(ggml_new_tensor_2d(context, GGML_TYPE_I32, cell.slots, cell.tokens), ids_, i * ids_stride);
         ggml_backend_tensor_set(ids, workload.Ids(i).data(), 0, ggml_nbytes(ids));
         last_ = place(ggml_mul_mat_id(context, weight, x, ids), y_);
       } else {
@@ -118,7 +126,8 @@ void Work(const std::string& library, std::span<const Cell> cells, std::span<con
       if (new_weight(i)) {
         first = i;
         if (!timed) bytes[i] = WeightBytes(cell.spec);
-        weights.emplace(backend.get(), cell.spec, timed ? CopiesOf(cell.spec) : 1, timed ? bytes[i] : std::span<const std::byte>());
+        weights.emplace(backend.get(), cell.spec, timed ? CopiesOf(cell.spec) : 1,
+                        timed ? bytes[i] : std::span<const std::byte>());
       }
       const Workload workload(cell);
       Chain one(backend.get(), cell, workload, *weights, 1);
@@ -128,7 +137,8 @@ void Work(const std::string& library, std::span<const Cell> cells, std::span<con
       const uint32_t operations = workload.Operations(SecondsOf([&] { one.Run(); }));
       Chain chain(backend.get(), cell, workload, *weights, operations);
       const double seconds = MedianSeconds([&] { chain.Run(); }, board.last_busy) / operations;
-      const std::vector<float> y = chain.ResultsFrom(size_t{workload.first_checked_token()} * cell.slots * cell.spec.rows);
+      const std::vector<float> y =
+          chain.ResultsFrom(size_t{workload.first_checked_token()} * cell.slots * cell.spec.rows);
       measurements[mine[i]] = {seconds, ProductError(workload.Expected(bytes[first], operations - 1), y)};
     }
   }
@@ -139,7 +149,8 @@ void Work(const std::string& library, std::span<const Cell> cells, std::span<con
 absl::StatusOr<std::vector<std::vector<Measurement>>> MeasurePeers(std::span<const std::string> libraries,
                                                                    std::span<const Cell> cells) {
   const size_t shared_bytes = sizeof(Board) + libraries.size() * cells.size() * sizeof(Measurement);
-  auto* board = static_cast<Board*>(mmap(nullptr, shared_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  auto* board =
+      static_cast<Board*>(mmap(nullptr, shared_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   if (board == MAP_FAILED) return absl::ErrnoToStatus(errno, "mmap");
   auto* measurements = reinterpret_cast<Measurement*>(board + 1);
   const std::string lock_file = absl::StrCat("/proc/self/fd/", memfd_create("turns", 0));
@@ -149,7 +160,8 @@ absl::StatusOr<std::vector<std::vector<Measurement>>> MeasurePeers(std::span<con
   for (size_t i = 0; i < cells.size(); ++i) {
     // ggml has no product for Q8_1 weights, though some back ends claim it.
     if (cells[i].spec.type == WeightType::kQ8_1) continue;
-    shares[order_of_type.try_emplace(cells[i].spec.type, order_of_type.size()).first->second % shares.size()].push_back(i);
+    shares[order_of_type.try_emplace(cells[i].spec.type, order_of_type.size()).first->second % shares.size()].push_back(
+        i);
   }
   std::erase(shares, std::vector<size_t>());
 

@@ -53,10 +53,9 @@ absl::Status Compare(const Options& options, std::span<const Cell> cells) {
   for (size_t i = 0; i < cells.size(); ++i) {
     const Workload workload(cells[i]);
     runner.SetUp(cells[i], workload);
-    const Planner& planner = runner.weight().planner();
-    const Plan plan = planner.Choose(runner.groups(), options.precision, options.reproducible);
-    Result& result = results.emplace_back(Result{cells[i], workload.bytes(), workload.flops(), workload.FloorSeconds(), plan.Describe(),
-                                                 planner.Seconds(plan, runner.groups()), runner.Time(plan)});
+    const Plan plan = runner.weight().PlanFor({runner.census(), options.precision, options.reproducible});
+    Result& result = results.emplace_back(Result{cells[i], workload.bytes(), workload.flops(), workload.FloorSeconds(),
+                                                 plan.Describe(), plan.seconds, runner.Time(plan)});
     for (const std::vector<Measurement>& times : peer_times) result.peers.push_back(times[i]);
     PrintRow(result);
     if (result.quern.error > ProductErrorBound(options.precision)) {
@@ -80,7 +79,8 @@ absl::Status Run(const Options& options) {
   ABSL_ASSIGN_OR_RETURN(const auto engine, Open(options));
   std::ofstream csv(options.sweep_file);
   if (!csv) return absl::ErrnoToStatus(errno, options.sweep_file);
-  return Sweep(*engine, cells, csv) ? absl::OkStatus() : absl::DataLossError("some launches gave wrong results");
+  return Sweep(*engine, cells, options.precision, csv) ? absl::OkStatus()
+                                                       : absl::DataLossError("some launches gave wrong results");
 }
 
 }  // namespace
@@ -93,16 +93,21 @@ int main(int argc, char** argv) {
   app.add_option("--device", options.engine.device, "gpu, cpu or an index")->capture_default_str();
   app.add_option("--kernel", options.engine.kernel, "auto, vector, tiled, coopmat or coopmat2")->capture_default_str();
   app.add_flag("--no-matrices", options.without_matrices, "Plan as for a GPU without matrix units");
-  app.add_option("--peer", options.peer_libraries, "A ggml back-end library, such as libggml-cuda.so")->check(CLI::ExistingFile);
-  app.add_option("--filter", options.filter, "A regular expression for cell names; ^cliff sweeps N by ones")->capture_default_str();
-  app.add_flag_callback("--quick", [&] { options.filter = quern::bench::kQuickFilter; }, "Only one dense and one expert weight");
+  app.add_option("--pipeline-cache", options.engine.pipeline_cache, "A file that keeps compiled pipelines");
+  app.add_option("--peer", options.peer_libraries, "A ggml back-end library, such as libggml-cuda.so")
+      ->check(CLI::ExistingFile);
+  app.add_option("--filter", options.filter, "A regular expression for cell names; ^cliff sweeps N by ones")
+      ->capture_default_str();
+  app.add_flag_callback(
+      "--quick", [&] { options.filter = quern::bench::kQuickFilter; }, "Only one dense and one expert weight");
   app.add_option("--seed", options.seed, "Draws the unseen family")->capture_default_str();
   app.add_option("--precision", options.precision, "default, exact or int8")
       ->transform(CLI::CheckedTransformer(std::map<std::string, Precision>{
           {"default", Precision::kDefault}, {"exact", Precision::kExact}, {"int8", Precision::kInt8}}));
   app.add_flag("--reproducible", options.reproducible, "Plan so that a token's bits do not depend on its batch");
   app.add_option("--json", options.json_file, "Also write the results to this file");
-  app.add_option("--sweep", options.sweep_file, "Instead, time every launch that the planner knows, into this CSV file");
+  app.add_option("--sweep", options.sweep_file,
+                 "Instead, time every launch that the planner knows, into this CSV file");
   CLI11_PARSE(app, argc, argv);
 
   absl::Status status;

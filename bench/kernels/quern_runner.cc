@@ -33,7 +33,8 @@ void QuernRunner::LoadCopies(const WeightSpec& spec) {
   const auto work = [&] {
     for (size_t i = next++; i < loaders.size() * pieces.size(); i = next++) {
       const WeightPiece& piece = pieces[i % pieces.size()];
-      CHECK_OK(loaders[i / pieces.size()]->Write(i % pieces.size(), std::span(weight_bytes_).subspan(piece.offset, piece.bytes)));
+      CHECK_OK(loaders[i / pieces.size()]->Write(i % pieces.size(),
+                                                 std::span(weight_bytes_).subspan(piece.offset, piece.bytes)));
     }
   };
   std::vector<std::jthread> threads(std::thread::hardware_concurrency());
@@ -51,7 +52,9 @@ void QuernRunner::SetUp(const Cell& cell, const Workload& workload) {
     const std::vector<int32_t> ids = workload.Ids(operation);
     groupings_.push_back(GroupByMatrix(std::array{Routing{cell.tokens, 1, cell.slots, ids}}, cell.spec.matrices));
   }
-  const auto allocate = [&](uint64_t bytes, gpu::Placement placement) { return Must(engine_.gpu().Allocate(bytes, placement)); };
+  const auto allocate = [&](uint64_t bytes, gpu::Placement placement) {
+    return Must(engine_.gpu().Allocate(bytes, placement));
+  };
   const uint32_t checked_rows = (cell.tokens - workload.first_checked_token()) * cell.slots;
   x_ = allocate(workload.x().size_bytes(), gpu::Placement::kDevice);
   y_ = allocate(FloatRows::ForResults(cell.tokens * cell.slots, cell.spec.rows).bytes(), gpu::Placement::kDevice);
@@ -62,7 +65,8 @@ void QuernRunner::SetUp(const Cell& cell, const Workload& workload) {
   Copy(*staged, 0, *x_, 0, x_->size());
 }
 
-void QuernRunner::Copy(const gpu::Buffer& from, uint64_t from_offset, const gpu::Buffer& to, uint64_t to_offset, uint64_t bytes) {
+void QuernRunner::Copy(const gpu::Buffer& from, uint64_t from_offset, const gpu::Buffer& to, uint64_t to_offset,
+                       uint64_t bytes) {
   CHECK_OK(copier_->Begin());
   copier_->Copy(from, from_offset, to, to_offset, bytes);
   CHECK_OK(copier_->End());
@@ -80,7 +84,8 @@ void QuernRunner::Record(const Plan& plan, uint32_t operations) {
     const Grouping& grouping = groupings_[i / copies_.size()];
     const Routes routes{grouping, Must(recorder_->Table(grouping.routes))};
     const Inputs inputs = Must(passes.FromFloats(Phase::kInputs, x, plan.form()));
-    CHECK_OK(passes.Multiply(Phase::kProduct, ResidentWeight::Of(*copies_[i % copies_.size()]), plan, routes, inputs, y, false));
+    CHECK_OK(passes.Multiply(Phase::kProduct, ResidentWeight::Of(*copies_[i % copies_.size()]), plan, routes, inputs, y,
+                             false));
     recorder_->Flush();
   }
   CHECK_OK(recorder_->End());

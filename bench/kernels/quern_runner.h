@@ -19,7 +19,7 @@ class QuernRunner {
   void SetUp(const Cell& cell, const Workload& workload);
 
   const ResidentWeight& weight() const { return ResidentWeight::Of(*copies_.front()); }
-  std::span<const Group> groups() const { return groupings_.front().groups; }
+  Census census() const { return Census(groupings_.front()); }
 
   // The measure that peers share.
   Measurement Time(const Plan& plan);

@@ -20,7 +20,8 @@ double BestPeerSeconds(const Result& result) {
 }
 
 // Prints how many times as long `seconds` is than Quern's time, over those cells that have it.
-void PrintRatio(std::string_view name, std::span<const Result* const> results, const std::function<double(const Result&)>& seconds) {
+void PrintRatio(std::string_view name, std::span<const Result* const> results,
+                const std::function<double(const Result&)>& seconds) {
   double log_sum = 0, least = INFINITY;
   int count = 0;
   const Result* worst = nullptr;
@@ -30,7 +31,9 @@ void PrintRatio(std::string_view name, std::span<const Result* const> results, c
     log_sum += std::log(ratio), ++count;
     if (ratio < least) least = ratio, worst = result;
   }
-  if (worst) absl::PrintF("  %-12s %5.2fx over %3d cells, at least %.2fx (%s)\n", name, std::exp(log_sum / count), count, least, worst->cell.Name());
+  if (worst)
+    absl::PrintF("  %-12s %5.2fx over %3d cells, at least %.2fx (%s)\n", name, std::exp(log_sum / count), count, least,
+                 worst->cell.Name());
 }
 
 void PrintSteepestStep(std::span<const Result> results) {
@@ -42,7 +45,8 @@ void PrintSteepestStep(std::span<const Result> results) {
     const double rise = now.quern.seconds / now.floor_seconds / (before.quern.seconds / before.floor_seconds);
     if (rise > steepest) steepest = rise, where = &now;
   }
-  if (where) absl::PrintF("One more token raises time over floor by at most %.2fx (%s)\n", steepest, where->cell.Name());
+  if (where)
+    absl::PrintF("One more token raises time over floor by at most %.2fx (%s)\n", steepest, where->cell.Name());
 }
 
 }  // namespace
@@ -58,7 +62,8 @@ void PrintRow(const Result& result) {
   absl::PrintF("%-50s %9.1f %6.0f %7.1f %6.2f %7.0e", result.cell.Name(), seconds * 1e6, result.bytes / seconds / 1e9,
                result.flops / seconds / 1e12, seconds / result.floor_seconds, result.quern.error);
   for (const Measurement& peer : result.peers) {
-    absl::PrintF(" %16s", peer.seconds > 0 ? absl::StrFormat("%.1f %5.2fx", peer.seconds * 1e6, peer.seconds / seconds) : "-");
+    absl::PrintF(" %16s",
+                 peer.seconds > 0 ? absl::StrFormat("%.1f %5.2fx", peer.seconds * 1e6, peer.seconds / seconds) : "-");
   }
   absl::PrintF("  %s\n", result.plan);
   std::fflush(stdout);
@@ -72,7 +77,8 @@ void PrintSummary(std::span<const Result> results, std::span<const std::string> 
       if (Info(first->cell.spec.type).quantized()) quantized.push_back(&*first);
     }
     absl::PrintF("%s, quantized cells, Quern's speed as a multiple of:\n", family);
-    for (size_t i = 0; i < peers.size(); ++i) PrintRatio(peers[i], quantized, [&](const Result& r) { return r.peers[i].seconds; });
+    for (size_t i = 0; i < peers.size(); ++i)
+      PrintRatio(peers[i], quantized, [&](const Result& r) { return r.peers[i].seconds; });
     if (peers.size() > 1) PrintRatio("best peer", quantized, BestPeerSeconds);
     PrintRatio("H100 floor", quantized, &Result::floor_seconds);
   }

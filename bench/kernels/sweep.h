@@ -8,7 +8,7 @@
 
 namespace quern::bench {
 
-// Writes one CSV line for each cell and launch. False if any gave a wrong result.
-bool Sweep(VulkanEngine& engine, std::span<const Cell> cells, std::ostream& csv);
+// Writes a CSV line for each launch that is forecast within twice the best. False if any gave a wrong result.
+bool Sweep(VulkanEngine& engine, std::span<const Cell> cells, Precision precision, std::ostream& csv);
 
 }  // namespace quern::bench

@@ -42,12 +42,16 @@ double Workload::FloorSeconds() const {
   return std::max(kFloorLatency + bytes() / kFloorBytesPerSecond, flops() / kFloorFlopsPerSecond);
 }
 
-uint32_t Workload::Rotation() const { return std::min<double>(std::ceil(kRotationBytes / weight_bytes_), kMaxOperations); }
+uint32_t Workload::Rotation() const {
+  return std::min<double>(std::ceil(kRotationBytes / weight_bytes_), kMaxOperations);
+}
 
 uint32_t Workload::Operations(double seconds_of_one) const {
   if (seconds_of_one > 5e-3) return 1;
   const uint32_t copies = CopiesOf(cell_.spec);
-  return std::min<double>(std::ceil(std::max<double>(Rotation(), 3e-3 / FloorSeconds()) / copies), kMaxOperations / copies) * copies;
+  return std::min<double>(std::ceil(std::max<double>(Rotation(), 3e-3 / FloorSeconds()) / copies),
+                          kMaxOperations / copies) *
+         copies;
 }
 
 std::vector<int32_t> Workload::Ids(uint32_t operation) const {
@@ -76,7 +80,7 @@ double MedianSeconds(const std::function<void()>& run, Clock::time_point& last_b
   const Clock::time_point start = Clock::now();
   do {
     run();
-  } while (start - last_busy > 2s && Clock::now() - start < 1s);
+  } while (start - last_busy > 400ms && Clock::now() - start < 400ms);
   std::array<double, 5> times{};
   for (double& time : times) time = SecondsOf(run);
   last_busy = Clock::now();

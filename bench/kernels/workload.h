@@ -21,7 +21,9 @@ class Workload {
 
   std::span<const float> x() const { return x_; }
   double flops() const;
-  double bytes() const { return weight_bytes_ + 4.0 * cell_.tokens * (cell_.spec.columns + cell_.slots * cell_.spec.rows); }
+  double bytes() const {
+    return weight_bytes_ + 4.0 * cell_.tokens * (cell_.spec.columns + cell_.slots * cell_.spec.rows);
+  }
   // On an H100: the longer of its measured times to read that many bytes and to do that much arithmetic.
   double FloorSeconds() const;
 
@@ -44,7 +46,7 @@ class Workload {
   double weight_bytes_ = 0;  // Of the matrices in use.
 };
 
-// When the GPU last had work. It slows down after a few idle seconds and needs a moment to recover.
+// When the GPU last had work. After a pause of a second or so, it runs at a third of its speed for 300 ms.
 using Clock = std::chrono::steady_clock;
 
 // The median wall time of `run`, which returns when the GPU is done, after warming up.

@@ -18,7 +18,9 @@ struct Round {
   uint64_t scratch_bytes = 0;
 };
 
-const WeightSpec& LastWeight(const Operation& operation) { return (operation.down ? operation.down : operation.weight)->spec(); }
+const WeightSpec& LastWeight(const Operation& operation) {
+  return (operation.down ? operation.down : operation.weight)->spec();
+}
 
 uint64_t ScratchPerToken(const Operation& operation, const Routing& routing) {
   const WeightSpec& first = operation.weight->spec();
@@ -68,13 +70,15 @@ class RoundEncoder {
         round_(round),
         passes_(passes),
         recorder_(recorder),
-        grouping_(GroupByMatrix(round.routings, operation.weight->spec().matrices)) {}
+        grouping_(GroupByMatrix(round.routings, operation.weight->spec().matrices)),
+        census_(grouping_) {}
 
   absl::Status Encode() {
     const bool is_ffn = operation_.down != nullptr;
     const Plan plan = PlanFor(*operation_.weight);
     ABSL_ASSIGN_OR_RETURN(routes_, recorder_.Table(grouping_.routes));
-    ABSL_ASSIGN_OR_RETURN(const Inputs inputs, passes_.FromHost(round_.inputs, operation_.weight->spec().columns, plan.form()));
+    ABSL_ASSIGN_OR_RETURN(const Inputs inputs,
+                          passes_.FromHost(round_.inputs, operation_.weight->spec().columns, plan.form()));
     ABSL_ASSIGN_OR_RETURN(FloatRows results, Multiply(Phase::kProduct, *operation_.weight, plan, inputs));
     if (is_ffn) {
       ABSL_ASSIGN_OR_RETURN(results, FinishFfn(inputs, plan.form(), results));
@@ -85,13 +89,13 @@ class RoundEncoder {
 
  private:
   Plan PlanFor(const Weight& weight) const {
-    return ResidentWeight::Of(weight).planner().Choose(grouping_.groups, operation_.precision, operation_.reproducible);
+    return ResidentWeight::Of(weight).PlanFor({census_, operation_.precision, operation_.reproducible});
   }
 
   absl::StatusOr<FloatRows> Multiply(Phase phase, const Weight& weight, const Plan& plan, const Inputs& inputs) {
     ABSL_ASSIGN_OR_RETURN(const FloatRows results, passes_.NewResults(grouping_.outputs, weight.spec().rows));
-    ABSL_RETURN_IF_ERROR(passes_.Multiply(phase, ResidentWeight::Of(weight), plan, {grouping_, routes_}, inputs, results,
-                                          operation_.down && operation_.add_biases));
+    ABSL_RETURN_IF_ERROR(passes_.Multiply(phase, ResidentWeight::Of(weight), plan, {grouping_, routes_}, inputs,
+                                          results, operation_.down && operation_.add_biases));
     return results;
   }
 
@@ -121,6 +125,7 @@ class RoundEncoder {
   Passes passes_;
   Recorder& recorder_;
   Grouping grouping_;
+  Census census_;
   gpu::Address routes_ = 0;
 };
 
@@ -142,11 +147,13 @@ absl::Status Encode(const Product& product, const DeviceFacts& facts, const Pipe
     const uint64_t per_token = ScratchPerToken(operation, share.routing);
     for (uint64_t done = 0; done < share.routing.tokens;) {
       // An FFN's sum has the same number of terms throughout a round.
-      const bool other_terms = operation.down && !round.routings.empty() && round.routings[0].slots != share.routing.slots;
+      const bool other_terms =
+          operation.down && !round.routings.empty() && round.routings[0].slots != share.routing.slots;
       if (other_terms || round.scratch_bytes + per_token > budget) {
         ABSL_RETURN_IF_ERROR(finish_round());
       }
-      const uint64_t count = std::clamp<uint64_t>((budget - round.scratch_bytes) / per_token, 1, share.routing.tokens - done);
+      const uint64_t count =
+          std::clamp<uint64_t>((budget - round.scratch_bytes) / per_token, 1, share.routing.tokens - done);
       AddTokens(operation, share, done, count, round);
       done += count;
     }

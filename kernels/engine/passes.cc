@@ -1,6 +1,7 @@
 #include "kernels/engine/passes.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "absl/status/status_macros.h"
 
@@ -18,7 +19,7 @@ struct Passes::InputsJob {
 struct Passes::ProductJob {
   gpu::Address x, token_ranges, y, partials, arrivals, runs, routes, table, matrix;
   float scale;
-  uint32_t first, count, routed_tokens, x_stride, y_stride, row_tiles, steps, teams_m, teams_k, add_bias;
+  uint32_t first, count, routed_tokens, x_stride, y_stride, row_tiles, steps, steps_per_part, log2_teams_k, add_bias;
 };
 
 namespace {
@@ -41,7 +42,7 @@ std::vector<std::vector<Group>> CutIntoRuns(const Plan& plan, const Grouping& gr
   for (const Group& group : grouping.groups) {
     for (uint32_t done = 0; done < group.count; done += widest) {
       const uint32_t count = std::min(widest, group.count - done);
-      const auto launch = std::ranges::find_if(plan.launches, [&](const Launch& l) { return l.width() >= count; });
+      const auto* launch = std::ranges::lower_bound(plan.launches, count, {}, &Launch::width);
       runs[launch - plan.launches.begin()].push_back({group.matrix, group.first + done, count});
     }
   }
@@ -79,7 +80,8 @@ absl::StatusOr<Inputs> Passes::Prepare(Phase phase, InputsJob job, FloatRows flo
   job.floats = floats.address, job.columns = floats.columns, job.stride = floats.stride;
   job.steps = CeilDiv(floats.columns, kStepColumns), job.form = static_cast<uint32_t>(form);
   if (form != Form::kFloats) {
-    ABSL_ASSIGN_OR_RETURN(job.derived, recorder_.Scratch(uint64_t{RoundUp(floats.count, 8)} * job.steps * kStepColumns * 2));
+    ABSL_ASSIGN_OR_RETURN(job.derived,
+                          recorder_.Scratch(uint64_t{RoundUp(floats.count, 8)} * job.steps * kStepColumns * 2));
     ABSL_ASSIGN_OR_RETURN(job.ranges, recorder_.Scratch(floats.count * sizeof(float)));
   }
   const bool long_rows = floats.columns > 8 * pipelines_.inputs(false).invocations;
@@ -98,6 +100,7 @@ absl::StatusOr<FloatRows> Passes::NewResults(uint32_t count, uint32_t columns) {
 
 absl::Status Passes::Multiply(Phase phase, const ResidentWeight& weight, const Plan& plan, const Routes& routes,
                               const Inputs& inputs, const FloatRows& results, bool add_bias) {
+  if (plan.launches.empty()) return absl::OkStatus();
   const WeightSpec& spec = weight.spec();
   const uint32_t splits = std::ranges::max(plan.launches, {}, &Launch::splits).splits;
   gpu::Address partials = 0;
@@ -122,8 +125,8 @@ absl::Status Passes::Multiply(Phase phase, const ResidentWeight& weight, const P
                            .y_stride = results.stride,
                            .row_tiles = band.row_tiles,
                            .steps = CeilDiv(spec.columns, kStepColumns),
-                           .teams_m = launch.teams_m(),
-                           .teams_k = launch.teams_k,
+                           .steps_per_part = CeilDiv(CeilDiv(spec.columns, kStepColumns), launch.splits),
+                           .log2_teams_k = static_cast<uint32_t>(std::countr_zero(launch.teams_k)),
                            .add_bias = add_bias && !spec.bias.empty()};
       for (std::span left = runs[i]; !left.empty();) {
         const std::span some = left.first(std::min<size_t>(left.size(), facts_.max_grid));
@@ -150,7 +153,8 @@ absl::Status Passes::Dispatch(Phase phase, const ResidentWeight& weight, const B
     std::ranges::transform(runs, table.begin(), describe);
     ABSL_ASSIGN_OR_RETURN(job.runs, recorder_.Table(table));
   }
-  const gpu::Grid grid = {CeilDiv(band.row_tiles, launch.row_tiles()), static_cast<uint32_t>(runs.size()), launch.splits};
+  const gpu::Grid grid = {CeilDiv(band.row_tiles, launch.row_tiles()), static_cast<uint32_t>(runs.size()),
+                          launch.splits};
   if (launch.splits > 1) {
     ABSL_ASSIGN_OR_RETURN(job.arrivals, recorder_.Table(std::vector<uint32_t>(size_t{grid[0]} * grid[1])));
   }
@@ -158,15 +162,18 @@ absl::Status Passes::Dispatch(Phase phase, const ResidentWeight& weight, const B
   return absl::OkStatus();
 }
 
-absl::Status Passes::ToHost(const FloatRows& results, const std::vector<Term>& terms, const std::vector<HostRow>& rows) {
+absl::Status Passes::ToHost(const FloatRows& results, const std::vector<Term>& terms,
+                            const std::vector<HostRow>& rows) {
   const auto count = static_cast<uint32_t>(rows.size());
-  OutputsJob job{.results = results.address, .columns = results.columns, .stride = results.stride, .terms = results.count / count};
+  OutputsJob job{
+      .results = results.address, .columns = results.columns, .stride = results.stride, .terms = results.count / count};
   ABSL_ASSIGN_OR_RETURN(job.host_rows, recorder_.Table(rows));
   ABSL_ASSIGN_OR_RETURN(job.weights, recorder_.Table(terms));
   const Pass& pass = pipelines_.outputs();
   for (job.first = 0; job.first < count; job.first += facts_.max_grid) {
-    recorder_.Dispatch(Phase::kOutputs, *pass.pipeline, job,
-                       {CeilDiv(results.columns, 4 * pass.invocations), std::min(facts_.max_grid, count - job.first), 1});
+    recorder_.Dispatch(
+        Phase::kOutputs, *pass.pipeline, job,
+        {CeilDiv(results.columns, 4 * pass.invocations), std::min(facts_.max_grid, count - job.first), 1});
   }
   return absl::OkStatus();
 }

@@ -16,8 +16,12 @@ struct FloatRows {
   uint32_t columns = 0;
   uint32_t stride = 0;  // In floats. Inputs are padded with zeros to whole units, results to whole tiles.
 
-  static FloatRows ForInputs(uint32_t count, uint32_t columns) { return {0, count, columns, RoundUp(columns, kUnitColumns)}; }
-  static FloatRows ForResults(uint32_t count, uint32_t columns) { return {0, count, columns, RoundUp(columns, kTileRows)}; }
+  static FloatRows ForInputs(uint32_t count, uint32_t columns) {
+    return {0, count, columns, RoundUp(columns, kUnitColumns)};
+  }
+  static FloatRows ForResults(uint32_t count, uint32_t columns) {
+    return {0, count, columns, RoundUp(columns, kTileRows)};
+  }
   uint64_t bytes() const { return uint64_t{count} * stride * sizeof(float); }
 };
 

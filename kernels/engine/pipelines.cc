@@ -22,7 +22,8 @@ absl::StatusOr<std::unique_ptr<Pipelines>> Pipelines::Create(gpu::Device& device
 absl::Status Pipelines::MakePass(Shader shader, uint32_t invocations, Pass& pass) {
   // On a CPU, idle invocations cost as much as busy ones.
   pass.invocations = std::min(invocations, facts_.software ? 64 : facts_.max_invocations);
-  ABSL_ASSIGN_OR_RETURN(pass.pipeline, device_.Compile(Spirv(shader), std::array{pass.invocations, facts_.subgroup_size}));
+  ABSL_ASSIGN_OR_RETURN(pass.pipeline,
+                        device_.Compile(Spirv(shader), std::array{pass.invocations, facts_.subgroup_size}));
   return absl::OkStatus();
 }
 

@@ -69,8 +69,9 @@ absl::StatusOr<DeviceFacts> ProbeDevice(gpu::Device& device) {
     gpu::Address widened;
     uint32_t bits;
   };
-  ABSL_ASSIGN_OR_RETURN(const std::vector<float> widened, RunProbe(device, Shader::kProbeSubnormals, {},
-                                                                   [](gpu::Address out) { return SubnormalJob{out, 3}; }));
+  ABSL_ASSIGN_OR_RETURN(
+      const std::vector<float> widened,
+      RunProbe(device, Shader::kProbeSubnormals, {}, [](gpu::Address out) { return SubnormalJob{out, 3}; }));
   if (widened[0] != 0x3p-24F) {
     return absl::FailedPreconditionError(
         absl::StrCat(device.info().name, " flushes subnormal half floats to zero, which would corrupt GGUF's scales"));
@@ -82,7 +83,8 @@ absl::StatusOr<DeviceFacts> ProbeDevice(gpu::Device& device) {
     uint32_t section;
   };
   const MatrixShape shape = *facts.half_matrices;
-  ABSL_ASSIGN_OR_RETURN(const std::vector<float> report, RunProbe(device, Shader::kProbeMatrix, shape, [](gpu::Address out) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<float> report,
+                        RunProbe(device, Shader::kProbeMatrix, shape, [](gpu::Address out) {
                           return MatrixJob{out, out + 3 * kSection * sizeof(float), kSection};
                         }));
   if (ProductIsRight(shape, std::span(report).last(kSection))) {

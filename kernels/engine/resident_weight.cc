@@ -119,6 +119,11 @@ ResidentWeight::ResidentWeight(WeightSpec spec, Planner planner, std::vector<Ban
 
 ResidentWeight::~ResidentWeight() { total_bytes_ -= ResidentBytes(spec_); }
 
+const Plan& ResidentWeight::PlanFor(const Demand& demand) const {
+  if (!last_plan_ || last_plan_->first != demand) last_plan_.emplace(demand, planner_.Choose(demand));
+  return last_plan_->second;
+}
+
 absl::StatusOr<std::vector<Band>> AllocateBands(gpu::Device& device, const DeviceFacts& facts, const WeightSpec& spec) {
   if (const uint64_t needed = ResidentBytes(spec), free = device.FreeBytes(); needed > free) {
     return absl::ResourceExhaustedError(
@@ -131,7 +136,8 @@ absl::StatusOr<std::vector<Band>> AllocateBands(gpu::Device& device, const Devic
 
   std::vector<Band> bands;
   for (uint32_t first = 0; first < row_tiles; first += band_tiles) {
-    Band& band = bands.emplace_back(Band{.first_row_tile = first, .row_tiles = std::min(band_tiles, row_tiles - first)});
+    Band& band =
+        bands.emplace_back(Band{.first_row_tile = first, .row_tiles = std::min(band_tiles, row_tiles - first)});
     band.matrix_bytes = Sections(spec, band.row_tiles).total();
     band.matrices_per_buffer = std::clamp<uint64_t>(facts.max_buffer_bytes / band.matrix_bytes, 1, spec.matrices);
     for (uint32_t matrix = 0; matrix < spec.matrices; matrix += band.matrices_per_buffer) {

@@ -39,12 +39,16 @@ class ResidentWeight : public Weight {
   const Planner& planner() const { return planner_; }
   std::span<const Band> bands() const { return bands_; }
 
+  // The planner's choice, remembered for the next call, which is often alike. For the submitting thread only.
+  const Plan& PlanFor(const Demand& demand) const;
+
  private:
   WeightSpec spec_;
   Layout layout_;
   Planner planner_;
   std::vector<Band> bands_;
   std::atomic<uint64_t>& total_bytes_;
+  mutable std::optional<std::pair<Demand, Plan>> last_plan_;
 };
 
 absl::StatusOr<std::vector<Band>> AllocateBands(gpu::Device& device, const DeviceFacts& facts, const WeightSpec& spec);

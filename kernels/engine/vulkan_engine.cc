@@ -12,6 +12,8 @@
 namespace quern {
 namespace {
 
+constexpr double kBusBytesPerSecond = 50e9;  // PCIe 5.0, measured in each direction.
+
 DeviceDescription Describe(const gpu::DeviceInfo& info, const DeviceFacts& facts) {
   DeviceDescription description{.index = info.index,
                                 .name = info.name,
@@ -33,12 +35,6 @@ absl::StatusOr<std::optional<Kernel>> ForcedKernel(const std::string& name, cons
   }
   return absl::FailedPreconditionError(absl::StrFormat("%s cannot run the kernel \"%s\"; it has auto, %s", device.name,
                                                        name, absl::StrJoin(device.kernels, ", ")));
-}
-
-// Reserved for each submission at start-up, so that a GPU full of weights still computes.
-uint64_t ScratchBytes(const DeviceFacts& facts) {
-  constexpr uint64_t kLeast = 32 << 20, kMost = 512 << 20;
-  return std::min(facts.max_buffer_bytes, facts.software ? kLeast : std::clamp(facts.memory_bytes / 128, kLeast, kMost));
 }
 
 }  // namespace
@@ -80,8 +76,8 @@ class VulkanEngine::Running : public Submission {
   bool in_flight_ = false;
 };
 
-absl::StatusOr<std::unique_ptr<VulkanEngine>> VulkanEngine::Open(const EngineOptions& options,
-                                                                 const std::function<void(DeviceFacts&)>& restrict_facts) {
+absl::StatusOr<std::unique_ptr<VulkanEngine>> VulkanEngine::Open(
+    const EngineOptions& options, const std::function<void(DeviceFacts&)>& restrict_facts) {
   ABSL_ASSIGN_OR_RETURN(auto opened, gpu::OpenDevice(options.device, options.pipeline_cache));
   std::unique_ptr<VulkanEngine> engine(new VulkanEngine(std::move(opened)));
   gpu::Device& device = *engine->device_;
@@ -92,10 +88,13 @@ absl::StatusOr<std::unique_ptr<VulkanEngine>> VulkanEngine::Open(const EngineOpt
 
   ABSL_ASSIGN_OR_RETURN(engine->pipelines_, Pipelines::Create(device, engine->facts_));
   // The CPU writes device memory as fast as its own, and that spares the GPU a trip over the bus.
-  ABSL_ASSIGN_OR_RETURN(engine->input_pool_, HostPool::Create(device, getenv("QX_NOBAR") ? gpu::Placement::kHost : gpu::Placement::kDeviceMapped));
+  ABSL_ASSIGN_OR_RETURN(
+      engine->input_pool_,
+      HostPool::Create(device, getenv("QX_NOBAR") ? gpu::Placement::kHost : gpu::Placement::kDeviceMapped));
   ABSL_ASSIGN_OR_RETURN(engine->output_pool_, HostPool::Create(device, gpu::Placement::kHost));
   for (uint32_t lane = 0; lane < kMaxSubmissions; ++lane) {
-    ABSL_ASSIGN_OR_RETURN(engine->idle_recorders_.emplace_back(), Recorder::Create(device, lane, ScratchBytes(engine->facts_)));
+    ABSL_ASSIGN_OR_RETURN(engine->idle_recorders_.emplace_back(),
+                          Recorder::Create(device, lane, engine->facts_.ScratchBytes()));
   }
   return engine;
 }
@@ -104,8 +103,9 @@ absl::StatusOr<std::unique_ptr<WeightLoader>> VulkanEngine::BeginWeight(WeightSp
   ABSL_RETURN_IF_ERROR(ValidateWeightSpec(spec));
   ABSL_ASSIGN_OR_RETURN(std::vector<Band> bands, AllocateBands(*device_, facts_, spec));
   Planner planner(facts_, spec, forced_);
-  return MakeLoader(std::make_shared<ResidentWeight>(std::move(spec), std::move(planner), std::move(bands), weight_bytes_),
-                    uploader_, *pipelines_);
+  return MakeLoader(
+      std::make_shared<ResidentWeight>(std::move(spec), std::move(planner), std::move(bands), weight_bytes_), uploader_,
+      *pipelines_);
 }
 
 absl::StatusOr<std::unique_ptr<HostBuffer>> VulkanEngine::Allocate(uint64_t bytes, HostUse use) {
@@ -118,11 +118,12 @@ absl::StatusOr<std::unique_ptr<HostBuffer>> VulkanEngine::Import(std::span<std::
 }
 
 absl::Duration VulkanEngine::Estimate(const Operation& operation, uint64_t tokens, uint32_t slots) const {
-  double seconds = 0;
+  const WeightSpec& last = (operation.down ? operation.down : operation.weight)->spec();
+  const uint64_t host_floats =
+      tokens * (operation.weight->spec().columns + uint64_t{operation.down ? 1 : slots} * last.rows);
+  double seconds = static_cast<double>(host_floats * sizeof(float)) / kBusBytesPerSecond;
   for (const Weight* weight : {operation.weight.get(), operation.gate.get(), operation.down.get()}) {
-    if (!weight) continue;
-    const std::array groups = {Group{.count = static_cast<uint32_t>(tokens * slots)}};
-    seconds += ResidentWeight::Of(*weight).planner().Seconds({}, groups);
+    if (weight) seconds += ResidentWeight::Of(*weight).planner().RoughSeconds(tokens * slots, operation.precision);
   }
   return absl::Seconds(seconds);
 }

@@ -24,7 +24,8 @@ void DrawBlock(const TypeInfo& info, double typical, std::mt19937_64& random, st
     for (const double value : values) sum += value, squares += value * value;
     const double mean = sum / double(values.size()), spread = std::sqrt(squares / double(values.size()) - mean * mean);
     if (!std::isnormal(spread)) return INFINITY;
-    return std::max(0.0, std::abs(std::log2(spread / typical)) - 0.7) + std::max(0.0, std::log2(std::abs(mean) / typical) + 1);
+    return std::max(0.0, std::abs(std::log2(spread / typical)) - 0.7) +
+           std::max(0.0, std::log2(std::abs(mean) / typical) + 1);
   };
   // A search can get stuck, where scale and offset cancel, and some types have no block of the wanted size at all.
   for (int attempt = 0;; ++attempt) {

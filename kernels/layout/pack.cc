@@ -162,7 +162,8 @@ uint32_t PackQuantizedRow(WeightType type, const Layout& layout, std::span<const
     }
     for (uint32_t group = 0; group * rule.group < info.block_elements; ++group) {
       // Codes take up to 8 bits of a half float's range, which an offset has to itself.
-      largest = std::max({largest, MagnitudeBits(block.Scale(rule, group)), MagnitudeBits(block.Offset(rule, group) / 256)});
+      largest =
+          std::max({largest, MagnitudeBits(block.Scale(rule, group)), MagnitudeBits(block.Offset(rule, group) / 256)});
     }
     for (uint32_t i = 0; i < units; ++i, ++index) {
       unit.tail = 0;
@@ -170,7 +171,8 @@ uint32_t PackQuantizedRow(WeightType type, const Layout& layout, std::span<const
       for (uint32_t group = 0; group < layout.groups && layout.field_bits > 0; ++group) {
         const uint32_t from = i * layout.groups + group, to = layout.index_bits + group * layout.field_bits;
         unit.tail |= uint32_t{block.scale_fields[from]} << to;
-        if (layout.offsets) unit.tail |= uint32_t{block.offset_fields[from]} << (to + layout.groups * layout.field_bits);
+        if (layout.offsets)
+          unit.tail |= uint32_t{block.offset_fields[from]} << (to + layout.groups * layout.field_bits);
       }
       writer.WriteUnit(index, unit);
       if (layout.factors > 0 && i % 4 == 0) {

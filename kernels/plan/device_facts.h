@@ -1,6 +1,7 @@
 // What Quern needs to know about a device, queried once. Plans are made from this alone.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -25,8 +26,14 @@ struct DeviceFacts {
 
   std::optional<MatrixShape> half_matrices;  // With F32 sums.
   std::optional<MatrixShape> int8_matrices;
-  bool known_ownership = false;  // Lanes hold the elements of half_matrices as shaders/coopmat.comp assumes.
+  bool known_ownership = false;     // Lanes hold the elements of half_matrices as shaders/coopmat.comp assumes.
   bool workgroup_matrices = false;  // All that shaders/coopmat2.comp uses.
+
+  // Reserved for each submission at start-up, so that a GPU full of weights still computes.
+  uint64_t ScratchBytes() const {
+    constexpr uint64_t kLeast = 32 << 20, kMost = 512 << 20;
+    return std::min(max_buffer_bytes, software ? kLeast : std::clamp(memory_bytes / 128, kLeast, kMost));
+  }
 
   void RemoveMatrices() {
     half_matrices = int8_matrices = std::nullopt;

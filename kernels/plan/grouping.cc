@@ -22,13 +22,25 @@ void ForEachRoute(std::span<const Routing> routings, Visit visit) {
 
 }  // namespace
 
+Census::Census(const Grouping& grouping) : groups(grouping.groups.size()), routed(grouping.routed) {
+  for (const Group& group : grouping.groups) {
+    // No tile ends within an eight, beyond the first.
+    const uint32_t count = group.count <= 8 ? group.count : (group.count + 7) / 8 * 8;
+    auto* entry = std::ranges::lower_bound(entries, count, {}, &Entry::count);
+    if (entry == entries.end() || entry->count != count) entry = entries.insert(entry, {count, 0});
+    ++entry->groups;
+    largest = std::max(largest, count);
+  }
+}
+
 Grouping GroupByMatrix(std::span<const Routing> routings, uint32_t matrices) {
   Grouping grouping;
   for (const Routing& routing : routings) {
     grouping.inputs += routing.tokens * routing.inputs_per_token;
     grouping.outputs += routing.tokens * routing.slots;
   }
-  if (grouping.inputs == grouping.outputs && std::ranges::all_of(routings, [](const Routing& r) { return r.ids.empty(); })) {
+  if (grouping.inputs == grouping.outputs &&
+      std::ranges::all_of(routings, [](const Routing& r) { return r.ids.empty(); })) {
     grouping.routed = grouping.outputs;
     if (grouping.routed > 0) grouping.groups.push_back({.count = grouping.routed});
     return grouping;

@@ -1,38 +1,23 @@
-// Chooses kernel, tiles and K split for a product, from its shape and the device's facts alone.
+// Chooses kernel, tiles and K split for a product: a pure function of its shape and the device's facts.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
-#include <string>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
+#include "kernels/plan/cost_model.h"
 #include "kernels/plan/grouping.h"
-#include "kernels/plan/variant.h"
 
 namespace quern {
 
-// One dispatch. Its variant's teams divide rows, tokens and K; workgroups divide K further into `splits` parts.
-struct Launch {
-  Variant variant;
-  uint32_t teams_n = 1;
-  uint32_t teams_k = 1;
-  uint32_t splits = 1;
+struct Demand {
+  Census census;
+  Precision precision = Precision::kDefault;
+  bool reproducible = false;  // Then the order in which a token's products are added does not depend on the census.
 
-  uint32_t teams_m() const { return variant.teams / (teams_n * teams_k); }
-  // What one workgroup covers.
-  uint32_t row_tiles() const { return teams_m() * variant.row_tiles; }
-  uint32_t width() const { return teams_n * variant.tokens; }
-};
-
-// Launches that run side by side, narrowest first. Each group is cut into runs for the widest, and what is left over
-// goes to the narrowest that holds it.
-struct Plan {
-  absl::InlinedVector<Launch, 4> launches;
-
-  // At most one form besides the floats, which always exist.
-  Form form() const;
-  std::string Describe() const;
+  bool operator==(const Demand&) const = default;
 };
 
 class Planner {
@@ -41,18 +26,40 @@ class Planner {
 
   std::span<const Variant> menu() const { return menu_; }
 
-  // With `reproducible`, the order in which a token's products are added does not depend on `groups`.
-  Plan Choose(std::span<const Group> groups, Precision precision, bool reproducible) const;
+  // It has no launches if nothing is routed.
+  Plan Choose(const Demand& demand) const;
 
-  double Seconds(const Plan& plan, std::span<const Group> groups) const;
+  // Every plan of one launch that Choose weighs up, and some that it need not.
+  std::vector<Plan> Candidates(const Demand& demand) const;
+
+  // For `routed` slots spread evenly over the matrices. Cheap enough to ask for every request.
+  double RoughSeconds(uint64_t routed, Precision precision) const;
 
  private:
-  DeviceFacts facts_;
-  Layout layout_;
-  uint32_t row_tiles_;
-  uint32_t steps_;
-  std::optional<Kernel> forced_;
-  std::vector<Variant> menu_;
+  // All that decides a token's bits.
+  struct Order {
+    Shader shader = Shader::kVector;
+    uint32_t teams_k = 1;
+  };
+  struct Rules {
+    Precision precision;
+    std::optional<Order> order;
+  };
+
+  bool Serves(Shader shader, Precision precision) const;
+  bool Allows(const Rules& rules, const Variant& variant) const;
+  void ForEachLaunch(const Rules& rules, const Census& census, uint32_t width, uint32_t runs,
+                     absl::FunctionRef<void(const Launch&, double seconds)> visit) const;
+  Plan Assemble(const Rules& rules, const Census& census, std::span<const uint32_t> widths) const;
+  Plan Search(const Rules& rules, const Census& census) const;
+  Order BestFixedOrder(Precision precision) const;
+
+  CostModel model_;
+  uint32_t matrices_;
+  uint64_t most_partial_rows_;
+  bool forced_;
+  std::vector<Variant> menu_;    // Narrowest first.
+  std::array<Order, 3> orders_;  // For each precision, where it is to be reproducible.
 };
 
 }  // namespace quern

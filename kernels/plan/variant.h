@@ -23,32 +23,26 @@ std::vector<Kernel> KernelsOf(const DeviceFacts& facts);
 // The form in which a variant reads activations; see shaders/prepared.glsl.
 enum class Form : uint8_t { kFloats, kHalfFragments, kHalfRows, kInt8 };
 
-// How activations reach a team; see shaders/coopmat.comp.
-enum class Feed : uint8_t { kDirect, kShared, kFloats, kLate };
-
 // With a layout, this makes one pipeline. A team is 32 invocations.
 struct Variant {
   Shader shader = Shader::kVector;
   uint32_t teams = 4;
   uint32_t row_tiles = 1;  // For each team.
-  uint32_t tokens = 8;     // Likewise.
-  bool double_buffered = true;
-  Feed feed = Feed::kDirect;
-  uint32_t experiment = 0;
+  uint32_t tokens = 8;
+  bool shared_x = false;         // Coopmat's teams load their activations together.
+  bool double_buffered = false;  // The next step's weights have registers of their own.
 
   auto operator<=>(const Variant&) const = default;
 
   Form form() const;
-  // If not, a workgroup's teams all have the same tokens and steps, and divide only rows.
-  bool teams_are_independent() const;
+  bool teams_can_divide_k() const;
   uint32_t shared_fragments() const;
-  uint32_t SharedBytes(const Layout& layout) const;
   bool Fits(const DeviceFacts& facts, const Layout& layout) const;
   std::vector<uint32_t> Constants(const DeviceFacts& facts, const Layout& layout) const;
   std::string Describe() const;
 };
 
-// Every variant that a plan for this layout may use, at any precision.
+// Every variant that a plan for this layout may use, at any precision. Each costs a compile when a model loads.
 std::vector<Variant> Menu(const DeviceFacts& facts, const Layout& layout, std::optional<Kernel> forced);
 
 }  // namespace quern

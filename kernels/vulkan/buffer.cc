@@ -64,8 +64,9 @@ class ImportedBuffer : public BoundBuffer {
     const vk::ExternalMemoryBufferCreateInfo external{.handleTypes = kKind};
     buffer_ = device.createBufferUnique({.pNext = &external, .size = mapping.size(), .usage = kUsage});
 
-    uint32_t types = device.getBufferMemoryRequirements(*buffer_).memoryTypeBits &
-                     device.getMemoryHostPointerPropertiesEXT(kKind, mapping.data(), context.instance->extensions()).memoryTypeBits;
+    uint32_t types =
+        device.getBufferMemoryRequirements(*buffer_).memoryTypeBits &
+        device.getMemoryHostPointerPropertiesEXT(kKind, mapping.data(), context.instance->extensions()).memoryTypeBits;
     const vk::PhysicalDeviceMemoryProperties memory = context.physical.handle.getMemoryProperties();
     while (types != 0 && (memory.memoryTypes[std::countr_zero(types)].propertyFlags & kMappable) != kMappable) {
       types &= types - 1;
@@ -73,7 +74,8 @@ class ImportedBuffer : public BoundBuffer {
     if (types == 0) throw vk::InvalidExternalHandleError("no coherent memory type takes the mapping");
 
     const vk::MemoryAllocateFlagsInfo flags{.flags = vk::MemoryAllocateFlagBits::eDeviceAddress};
-    const vk::ImportMemoryHostPointerInfoEXT import{.pNext = &flags, .handleType = kKind, .pHostPointer = mapping.data()};
+    const vk::ImportMemoryHostPointerInfoEXT import{
+        .pNext = &flags, .handleType = kKind, .pHostPointer = mapping.data()};
     memory_ = device.allocateMemoryUnique({.pNext = &import,
                                            .allocationSize = mapping.size(),
                                            .memoryTypeIndex = static_cast<uint32_t>(std::countr_zero(types))});

@@ -22,8 +22,7 @@ class VulkanCommands : public Commands {
       device_.resetCommandPool(*pool_);
       list_.begin(vk::CommandBufferBeginInfo{});
       bound_ = nullptr;
-      list_.resetQueryPool(*timestamps_, 0, 2);
-      Order(Stage::eComputeShader | Stage::eCopy, Stage::eComputeShader | Stage::eCopy);
+      // No barrier: an earlier list's fence made its writes available, and submitting makes them visible.
       if (timed()) list_.writeTimestamp2(Stage::eNone, *timestamps_, 0);
       return absl::OkStatus();
     });
@@ -58,6 +57,7 @@ class VulkanCommands : public Commands {
   absl::Status Submit() override {
     return Guarded("submit work to the GPU", [&] {
       device_.resetFences(*fence_);
+      device_.resetQueryPool(*timestamps_, 0, 2);
       const std::scoped_lock lock(queue_.mutex);
       queue_.handle.submit(vk::SubmitInfo{.commandBufferCount = 1, .pCommandBuffers = &list_}, *fence_);
       return absl::OkStatus();
@@ -86,12 +86,21 @@ class VulkanCommands : public Commands {
  private:
   bool timed() const { return context_.physical.timestamp_bits > 0; }
 
-  // Every barrier is placed here, and all are global: shaders reach memory by address, which names no buffer.
+  // Every barrier is placed here, and all are global: shaders reach memory by address, which names no buffer. The
+  // accesses are no wider than needed, since on NVIDIA "any memory" makes each barrier 3 us slower.
   void Order(vk::PipelineStageFlags2 before, vk::PipelineStageFlags2 after) {
-    const vk::MemoryBarrier2 barrier{.srcStageMask = before,
-                                     .srcAccessMask = Access::eMemoryWrite,
-                                     .dstStageMask = after,
-                                     .dstAccessMask = Access::eMemoryRead | Access::eMemoryWrite};
+    const auto accesses = [](vk::PipelineStageFlags2 stages) {
+      vk::AccessFlags2 all;
+      if (stages & Stage::eComputeShader) all |= Access::eShaderStorageRead | Access::eShaderStorageWrite;
+      if (stages & Stage::eCopy) all |= Access::eTransferRead | Access::eTransferWrite;
+      if (stages & Stage::eHost) all |= Access::eHostRead;
+      return all;
+    };
+    const vk::MemoryBarrier2 barrier{
+        .srcStageMask = before,
+        .srcAccessMask = accesses(before) & (Access::eShaderStorageWrite | Access::eTransferWrite),
+        .dstStageMask = after,
+        .dstAccessMask = accesses(after)};
     list_.pipelineBarrier2({.memoryBarrierCount = 1, .pMemoryBarriers = &barrier});
   }
 

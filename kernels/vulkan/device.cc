@@ -67,13 +67,14 @@ class VulkanDevice : public Device {
     }
 
     const bool budgeted = context_.physical.Has(vk::EXTMemoryBudgetExtensionName);
-    const VmaAllocatorCreateInfo description{.flags = VmaAllocatorCreateFlags{VMA_ALLOCATOR_CREATE_BUFFER_DEVICE_ADDRESS_BIT} |
-                                                      (budgeted ? VMA_ALLOCATOR_CREATE_EXT_MEMORY_BUDGET_BIT : 0),
-                                             .physicalDevice = context_.physical.handle,
-                                             .device = *context_.device,
-                                             .preferredLargeHeapBlockSize = 64 << 20,
-                                             .instance = context_.instance->get(),
-                                             .vulkanApiVersion = kApiVersion};
+    const VmaAllocatorCreateInfo description{
+        .flags = VmaAllocatorCreateFlags{VMA_ALLOCATOR_CREATE_BUFFER_DEVICE_ADDRESS_BIT} |
+                 (budgeted ? VMA_ALLOCATOR_CREATE_EXT_MEMORY_BUDGET_BIT : 0),
+        .physicalDevice = context_.physical.handle,
+        .device = *context_.device,
+        .preferredLargeHeapBlockSize = 64 << 20,
+        .instance = context_.instance->get(),
+        .vulkanApiVersion = kApiVersion};
     VmaAllocator allocator = nullptr;
     Check(vmaCreateAllocator(&description, &allocator), "vmaCreateAllocator");
     context_.allocator.reset(allocator);
@@ -105,14 +106,15 @@ class VulkanDevice : public Device {
 
   absl::StatusOr<std::unique_ptr<Buffer>> Allocate(uint64_t bytes, Placement placement) override {
     if (bytes > info().facts.max_buffer_bytes) {
-      return absl::ResourceExhaustedError(absl::StrFormat("%d bytes exceed the device's largest buffer, %d bytes", bytes,
-                                                          info().facts.max_buffer_bytes));
+      return absl::ResourceExhaustedError(absl::StrFormat("%d bytes exceed the device's largest buffer, %d bytes",
+                                                          bytes, info().facts.max_buffer_bytes));
     }
     return Make(absl::StrCat("allocate ", bytes, " bytes"), [&] { return MakeBuffer(context_, bytes, placement); });
   }
 
   absl::StatusOr<std::unique_ptr<Buffer>> Import(std::span<std::byte> mapping) override {
-    if (!context_.physical.Has(vk::EXTExternalMemoryHostExtensionName) || mapping.size() > info().facts.max_buffer_bytes) {
+    if (!context_.physical.Has(vk::EXTExternalMemoryHostExtensionName) ||
+        mapping.size() > info().facts.max_buffer_bytes) {
       return absl::UnimplementedError("the device cannot import this host memory");
     }
     return Make("import host memory", [&] { return ImportBuffer(context_, mapping); });
@@ -145,7 +147,8 @@ class VulkanDevice : public Device {
   }
 
   absl::StatusOr<std::unique_ptr<Commands>> NewCommands(uint32_t lane) override {
-    return Make("create a command list", [&] { return MakeCommands(context_, context_.queues[lane % context_.queues.size()]); });
+    return Make("create a command list",
+                [&] { return MakeCommands(context_, context_.queues[lane % context_.queues.size()]); });
   }
 
  private:

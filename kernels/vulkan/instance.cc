@@ -18,7 +18,8 @@ VKAPI_ATTR vk::Bool32 VKAPI_CALL Abort(vk::DebugUtilsMessageSeverityFlagBitsEXT,
 // A lavapipe from conda-forge or from our archive has no manifest where the loader looks, but it is on the run path.
 vk::PFN_GetInstanceProcAddrLUNARG BundledLavapipe() {
   static void* const library = dlopen("libvulkan_lvp.so", RTLD_NOW | RTLD_LOCAL);
-  return reinterpret_cast<vk::PFN_GetInstanceProcAddrLUNARG>(library ? dlsym(library, "vk_icdGetInstanceProcAddr") : nullptr);
+  return reinterpret_cast<vk::PFN_GetInstanceProcAddrLUNARG>(library ? dlsym(library, "vk_icdGetInstanceProcAddr")
+                                                                     : nullptr);
 }
 
 }  // namespace

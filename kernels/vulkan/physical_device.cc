@@ -10,11 +10,13 @@
 namespace quern::gpu {
 namespace {
 
-constexpr std::array kOptionalExtensions = {
-    vk::KHRCooperativeMatrixExtensionName, vk::NVCooperativeMatrix2ExtensionName,
-    vk::EXTExternalMemoryHostExtensionName, vk::EXTMemoryBudgetExtensionName,
-    vk::KHRPipelineExecutablePropertiesExtensionName, vk::NVShaderSmBuiltinsExtensionName,
-    vk::AMDShaderCorePropertiesExtensionName};
+constexpr std::array kOptionalExtensions = {vk::KHRCooperativeMatrixExtensionName,
+                                            vk::NVCooperativeMatrix2ExtensionName,
+                                            vk::EXTExternalMemoryHostExtensionName,
+                                            vk::EXTMemoryBudgetExtensionName,
+                                            vk::KHRPipelineExecutablePropertiesExtensionName,
+                                            vk::NVShaderSmBuiltinsExtensionName,
+                                            vk::AMDShaderCorePropertiesExtensionName};
 
 // Vulkan has no portable count of multiprocessors. A wrong guess costs speed on small products, nothing else.
 constexpr uint32_t kUnknownDiscreteMultiprocessors = 32, kUnknownIntegratedMultiprocessors = 8;
@@ -48,7 +50,7 @@ void ChooseQueues(PhysicalDevice& physical) {
   const auto families = physical.handle.getQueueFamilyProperties();
   const auto best = std::ranges::max_element(families, {}, [](const vk::QueueFamilyProperties& family) {
     return std::pair(static_cast<bool>(family.queueFlags & vk::QueueFlagBits::eCompute),
-                     !(family.queueFlags & vk::QueueFlagBits::eGraphics) == (getenv("QX_GFX") == nullptr));
+                     !(family.queueFlags & vk::QueueFlagBits::eGraphics));
   });
   physical.queue_family = best - families.begin();
   physical.queue_count = getenv("QX_ONEQ") ? 1 : best->queueCount;
@@ -82,8 +84,8 @@ void SurveyLimits(PhysicalDevice& physical) {
   facts.shared_bytes = limits.maxComputeSharedMemorySize;
   facts.max_invocations = std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]);
   if (physical.subgroup_size_selectable) {
-    facts.max_invocations = std::min<uint64_t>(facts.max_invocations,
-                                               uint64_t{properties13.maxComputeWorkgroupSubgroups} * facts.subgroup_size);
+    facts.max_invocations = std::min<uint64_t>(
+        facts.max_invocations, uint64_t{properties13.maxComputeWorkgroupSubgroups} * facts.subgroup_size);
   }
   facts.max_grid = std::ranges::min(limits.maxComputeWorkGroupCount);
   facts.max_buffer_bytes = std::min(properties11.maxMemoryAllocationSize, properties13.maxBufferSize);
@@ -123,7 +125,8 @@ void SurveyMatrices(const Instance& instance, PhysicalDevice& physical) {
 
   // Integer sums are rescaled into an F32 accumulator of the same size, which has to exist too.
   const std::optional<MatrixShape> integers = BestShape(offers, Type::eSint8, Type::eSint32);
-  if (features12.shaderInt8 && integers && integers->m == facts.half_matrices->m && integers->n == facts.half_matrices->n) {
+  if (features12.shaderInt8 && integers && integers->m == facts.half_matrices->m &&
+      integers->n == facts.half_matrices->n) {
     facts.int8_matrices = integers;
   }
   if (physical.Has(vk::NVCooperativeMatrix2ExtensionName)) {
@@ -159,7 +162,8 @@ std::string Seen(const std::vector<PhysicalDevice>& devices) {
   std::string seen;
   for (const PhysicalDevice& device : devices) {
     const DeviceInfo& info = device.info;
-    absl::StrAppend(&seen, seen.empty() ? "" : ", ", info.index, ": ", info.name, info.facts.software ? " (software)" : "",
+    absl::StrAppend(&seen, seen.empty() ? "" : ", ", info.index, ": ", info.name,
+                    info.facts.software ? " (software)" : "",
                     info.unusable_because.empty() ? "" : absl::StrCat(" (unusable: ", info.unusable_because, ")"));
   }
   return seen.empty() ? "none" : seen;
@@ -185,7 +189,9 @@ absl::StatusOr<PhysicalDevice> ChooseDevice(const std::vector<PhysicalDevice>& d
   if (!by_index && choice != "gpu" && choice != "cpu") {
     return absl::InvalidArgumentError(absl::StrFormat("device is \"%s\", expected gpu, cpu or an index", choice));
   }
-  const auto rank = [](const PhysicalDevice& device) { return std::pair(device.discrete, device.info.facts.memory_bytes); };
+  const auto rank = [](const PhysicalDevice& device) {
+    return std::pair(device.discrete, device.info.facts.memory_bytes);
+  };
   const PhysicalDevice* best = nullptr;
   for (const PhysicalDevice& device : devices) {
     const bool wanted = by_index ? device.info.index == index : device.info.facts.software == (choice == "cpu");
@@ -193,12 +199,13 @@ absl::StatusOr<PhysicalDevice> ChooseDevice(const std::vector<PhysicalDevice>& d
   }
   if (best) return *best;
 
-  const char* cause = by_index          ? "--list-devices shows what each can do"
-                      : choice == "cpu" ? "lavapipe, Mesa's software driver, is not installed"
-                                        : "the GPU's Vulkan driver is probably missing (NVIDIA's needs libegl1, libxext6 and, in "
-                                          "a container, graphics in NVIDIA_DRIVER_CAPABILITIES); --device cpu runs without a GPU";
-  return absl::FailedPreconditionError(
-      absl::StrFormat("no usable Vulkan device matches --device %s; devices seen: %s; %s", choice, Seen(devices), cause));
+  const char* cause = by_index ? "--list-devices shows what each can do"
+                      : choice == "cpu"
+                          ? "lavapipe, Mesa's software driver, is not installed"
+                          : "the GPU's Vulkan driver is probably missing (NVIDIA's needs libegl1, libxext6 and, in "
+                            "a container, graphics in NVIDIA_DRIVER_CAPABILITIES); --device cpu runs without a GPU";
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "no usable Vulkan device matches --device %s; devices seen: %s; %s", choice, Seen(devices), cause));
 }
 
 vk::UniqueDevice CreateDevice(const PhysicalDevice& physical, uint32_t queues) {
@@ -207,6 +214,7 @@ vk::UniqueDevice CreateDevice(const PhysicalDevice& physical, uint32_t queues) {
   vk::PhysicalDeviceVulkan11Features features11{.storageBuffer16BitAccess = true};
   vk::PhysicalDeviceVulkan12Features features12{.shaderFloat16 = facts.half_matrices.has_value(),
                                                 .shaderInt8 = facts.int8_matrices.has_value(),
+                                                .hostQueryReset = true,
                                                 .bufferDeviceAddress = true,
                                                 .vulkanMemoryModel = true,
                                                 .vulkanMemoryModelDeviceScope = true};

@@ -1,7 +1,7 @@
 add_library(quern_kernel_rig STATIC rig.cc)
 target_link_libraries(quern_kernel_rig PUBLIC quern_engine quern_test_support)
 
-add_executable(host_side_test decode_test.cc)
+add_executable(host_side_test decode_test.cc planner_test.cc)
 target_link_libraries(host_side_test PRIVATE quern_kernel_rig)
 add_test(NAME host_side_test COMMAND host_side_test)
 

@@ -19,7 +19,8 @@ void ExpectSameBits(std::string_view file, const TypeInfo& info) {
   DecodeBlocks(info.type, weight.bytes, decoded);
   const auto bits = [](float value) { return std::bit_cast<uint32_t>(value); };
   const auto [got, wanted] = std::ranges::mismatch(decoded, expected, {}, bits, bits);
-  EXPECT_TRUE(got == decoded.end()) << info.name << " at " << got - decoded.begin() << ": " << *got << " for " << *wanted;
+  EXPECT_TRUE(got == decoded.end()) << info.name << " at " << got - decoded.begin() << ": " << *got << " for "
+                                    << *wanted;
 }
 
 TEST(Decode, MatchesGgmlBitForBit) {

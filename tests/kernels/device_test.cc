@@ -15,7 +15,8 @@ using absl::StatusCode;
 void ExpectRightAtAllSizes(Rig& rig, WeightType type, Precision precision) {
   const TestWeight weight = TestWeight::Random({type, 3, 100, 2048});
   for (const uint32_t tokens : {1, 5, 40}) {
-    EXPECT_LE(rig.Error(weight, Call::Routed(weight.spec, tokens, 1, 2), precision), ProductErrorBound(precision)) << tokens;
+    EXPECT_LE(rig.Error(weight, Call::Routed(weight.spec, tokens, 1, 2), precision), ProductErrorBound(precision))
+        << tokens;
   }
 }
 
@@ -46,6 +47,26 @@ TEST(LesserDevice, WithUnknownOwnershipStagesItsMatrices) {
   ExpectRightAtAllSizes(rig, kQ4_K, Precision::kDefault);
 }
 
+// Lavapipe gets a short menu of its own. This runs the tilings and the plans of a real GPU on it.
+TEST(LargerDevice, PlansWithSeveralLaunchesAndSplitsAreRight) {
+  Rig rig("auto",
+          [](DeviceFacts& facts) { facts.RemoveMatrices(), facts.software = false, facts.multiprocessors = 8; });
+  const TestWeight weight = TestWeight::Random({kQ8_0, 24, 72, 8192});
+  const Operation operation{.weight = rig.Load(weight)};
+  Call lopsided = Call::Routed(weight.spec, 280, 1, 1);
+  for (int32_t token = 0; token < 280; ++token) lopsided.ids[token] = token < 24 ? token : 0;
+  for (const Call& call : {Call::Dense(weight.spec, 1), Call::Dense(weight.spec, 7), Call::Dense(weight.spec, 131),
+                           Call::Routed(weight.spec, 3, 1, 2), lopsided}) {
+    EXPECT_LE(ProductError(ReferenceProduct(weight.view(), call.routing(), call.x, 24), rig.Run(operation, call)),
+              2e-3);
+  }
+  const auto plan_for = [&](const Call& call) {
+    return ResidentWeight::Of(*operation.weight).PlanFor({Census(GroupByMatrix(std::array{call.routing()}, 24))});
+  };
+  EXPECT_GT(plan_for(Call::Dense(weight.spec, 7)).launches.back().splits, 1);
+  EXPECT_GT(plan_for(lopsided).launches.size(), 1);
+}
+
 TEST(LesserDevice, RefusesAKernelThatItLacksByName) {
   EXPECT_THAT(VulkanEngine::Open({.device = TestDevice(), .kernel = "coopmat"}, &DeviceFacts::RemoveMatrices),
               FailsWith(StatusCode::kFailedPrecondition, "\"coopmat\"; it has auto, vector, tiled"));
@@ -66,10 +87,12 @@ TEST(Limits, WeightsBeyondOneBufferAndProductsBeyondOneGridOrTheScratch) {
 TEST(Limits, ExpertsBeyondFourGibibytes) {
   Rig& rig = *Rig::Shared("auto");
   if (rig.engine().device().software) GTEST_SKIP() << "needs a real GPU; the test above is its small twin";
-  const Operation operation{.weight = rig.Load(TestWeight::Uniform(128, 5120, 8192, [](uint32_t expert) { return expert; }))};
+  const Operation operation{.weight =
+                                rig.Load(TestWeight::Uniform(128, 5120, 8192, [](uint32_t expert) { return expert; }))};
   for (const uint32_t tokens : {1, 8, 9, 64}) {
     Call call{.tokens = tokens, .slots = 8, .x = std::vector<float>(size_t{tokens} * 8192, 1.0F / 64)};
-    for (uint32_t token = 0; token < tokens; ++token) call.ids.insert(call.ids.end(), {0, 48, 49, 96, 97, 102, 103, 127});
+    for (uint32_t token = 0; token < tokens; ++token)
+      call.ids.insert(call.ids.end(), {0, 48, 49, 96, 97, 102, 103, 127});
     const std::vector<float> y = rig.Run(operation, call);
     for (size_t i = 0; i < y.size(); ++i) ASSERT_EQ(y[i], 128 * call.ids[i / 5120]);
   }
@@ -86,7 +109,8 @@ TEST(Memory, IsReturnedByAWeightThatIsDroppedOrNeverFinished) {
     EXPECT_THAT(unfinished->Finish(), FailsWith(StatusCode::kFailedPrecondition, "incomplete"));
     EXPECT_EQ(rig.engine().memory().weight_bytes, before + 2 * ResidentBytes(weight.spec));
   }
-  EXPECT_THAT(rig.engine().BeginWeight({kF32, 4096, 65536, 65536}), FailsWith(StatusCode::kResourceExhausted, "are free"));
+  EXPECT_THAT(rig.engine().BeginWeight({kF32, 4096, 65536, 65536}),
+              FailsWith(StatusCode::kResourceExhausted, "are free"));
   EXPECT_THAT(rig.engine().BeginWeight({kQ4_K, 1, 8, 288}), FailsWith(StatusCode::kInvalidArgument, "multiple of 256"));
   EXPECT_EQ(rig.engine().memory().weight_bytes, before);
 }

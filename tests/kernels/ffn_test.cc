@@ -30,7 +30,8 @@ class FfnTest : public PathTest {
     const FfnView ffn{gate ? std::optional(gate->view()) : std::nullopt, up.view(), down.view(), activation};
     const auto results = rig().RunAll(operation, calls);
     for (size_t i = 0; i < calls.size(); ++i) {
-      EXPECT_LE(FfnError(ReferenceFfn(ffn, calls[i].routing(), calls[i].x), results[i], down.spec.rows), FfnErrorBound(precision()))
+      EXPECT_LE(FfnError(ReferenceFfn(ffn, calls[i].routing(), calls[i].x), results[i], down.spec.rows),
+                FfnErrorBound(precision()))
           << "activation " << static_cast<int>(activation) << ", call " << i;
     }
   }

@@ -43,7 +43,8 @@ TEST_P(NumericsTest, TinyAndHugeRowsAndTokensSideBySide) {
     powers.bytes[17 * block] = static_cast<std::byte>(88 + block / 8 * 7 % 80 + block % 3);
     SetHalf(halves, 34 * block, block / 8 * 503 + block % 8 + 1);  // From subnormal to near the largest.
   }
-  for (const TestWeight& weight : {TestWeight::Floats(kF32, 256, values), TestWeight::Floats(kBF16, 256, values), powers, halves}) {
+  for (const TestWeight& weight :
+       {TestWeight::Floats(kF32, 256, values), TestWeight::Floats(kBF16, 256, values), powers, halves}) {
     for (const uint32_t tokens : kTokenCounts) {
       Call call = Call::Dense(weight.spec, tokens);
       SpreadMagnitudes(call.x, 256, 12);
@@ -52,13 +53,13 @@ TEST_P(NumericsTest, TinyAndHugeRowsAndTokensSideBySide) {
   }
 }
 
-TEST_P(NumericsTest, OperandsAtOppositeEndsOfF32) {
-  for (const float size : {1e-33F, 1e33F}) {
+TEST_P(NumericsTest, OperandsAndResultsNearTheEndsOfF32) {
+  for (const auto& [weights, tokens] : {std::pair(1e-33F, 1e33F), {1e33F, 1e-33F}, {1e-16F, 1e-15F}, {1e18F, 1e18F}}) {
     std::vector<float> values = RandomActivations(size_t{64} * 256, 3);
     Call call = Call::Dense({.columns = 256}, 3);
-    for (float& value : values) value *= size;
-    for (float& value : call.x) value /= size;
-    EXPECT_LE(rig().Error(TestWeight::Floats(kF32, 256, values), call, precision()), bound()) << size;
+    for (float& value : values) value *= weights;
+    for (float& value : call.x) value *= tokens;
+    EXPECT_LE(rig().Error(TestWeight::Floats(kF32, 256, values), call, precision()), bound()) << weights;
   }
 }
 
@@ -66,7 +67,8 @@ TEST_P(NumericsTest, ATokenThatGrowsOrShrinksAlongK) {
   const TestWeight weight = TestWeight::Random({kQ8_0, 1, 64, 8192});
   for (const uint32_t tokens : {1, 2, 4, 9}) {
     Call call = Call::Dense(weight.spec, tokens);
-    for (size_t i = 0; i < call.x.size(); ++i) call.x[i] *= std::exp2(static_cast<float>(i % 8192) / (i / 8192 % 2 == 0 ? 200 : -200));
+    for (size_t i = 0; i < call.x.size(); ++i)
+      call.x[i] *= std::exp2(static_cast<float>(i % 8192) / (i / 8192 % 2 == 0 ? 200 : -200));
     EXPECT_LE(rig().Error(weight, call, precision()), bound());
   }
 }
@@ -124,7 +126,8 @@ TEST_P(NumericsTest, ReproducibleBitsDoNotDependOnTheBatch) {
   EXPECT_LE(ProductError(ReferenceProduct(weight.view(), token.routing(), token.x), alone), bound());
   for (const uint32_t others : {1, 7, 8, 63, 511}) {
     const uint32_t before = others * 2 / 3;
-    const auto results = rig().RunAll(operation, {Call::Dense(weight.spec, before, 5), token, Call::Dense(weight.spec, others - before, 6)});
+    const auto results = rig().RunAll(
+        operation, {Call::Dense(weight.spec, before, 5), token, Call::Dense(weight.spec, others - before, 6)});
     EXPECT_EQ(results[1], alone) << others;
   }
 }

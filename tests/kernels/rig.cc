@@ -58,7 +58,8 @@ TestWeight TestWeight::Uniform(uint32_t matrices, uint32_t rows, uint32_t column
 
 TestWeight TestWeight::FromFile(std::string_view file, std::string_view tensor) {
   const GgufModel model = Must(GgufModel::Open(TestData(file)));
-  const GgufWeight weight = Must(SelectWeights(model, [&](std::string_view name) { return name == tensor; })).weights.at(0);
+  const GgufWeight weight =
+      Must(SelectWeights(model, [&](std::string_view name) { return name == tensor; })).weights.at(0);
   return {weight.spec, Must(model.ReadAll(*weight.tensor))};
 }
 
@@ -72,13 +73,14 @@ Call Call::Dense(const WeightSpec& spec, uint32_t tokens, uint64_t seed) {
 }
 
 Call Call::Routed(const WeightSpec& spec, uint32_t tokens, uint32_t inputs_per_token, uint32_t slots, uint64_t seed) {
-  return {tokens, inputs_per_token, slots, RandomIds(tokens, slots, spec.matrices, 1, seed), {},
-          RandomActivations(size_t{tokens} * inputs_per_token * spec.columns, seed)};
+  return {tokens, inputs_per_token,
+          slots,  RandomIds(tokens, slots, spec.matrices, 1, seed),
+          {},     RandomActivations(size_t{tokens} * inputs_per_token * spec.columns, seed)};
 }
 
 std::vector<Path> AllPaths() {
-  return {{"vector", "vector", Precision::kExact},     {"tiled", "tiled", Precision::kExact},
-          {"coopmat", "coopmat", Precision::kDefault}, {"int8", "coopmat", Precision::kInt8},
+  return {{"vector", "vector", Precision::kExact},       {"tiled", "tiled", Precision::kExact},
+          {"coopmat", "coopmat", Precision::kDefault},   {"int8", "coopmat", Precision::kInt8},
           {"coopmat2", "coopmat2", Precision::kDefault}, {"automatic", "auto", Precision::kDefault}};
 }
 
@@ -116,7 +118,8 @@ std::vector<std::vector<float>> Rig::RunAll(const Operation& operation, const st
   std::vector<std::unique_ptr<HostBuffer>> inputs, outputs;
   for (const Call& call : calls) {
     const std::vector<std::byte> x = FromFloats(call.input_type, call.x);
-    const size_t per_token = operation.down ? operation.down->spec().rows : size_t{call.slots} * operation.weight->spec().rows;
+    const size_t per_token =
+        operation.down ? operation.down->spec().rows : size_t{call.slots} * operation.weight->spec().rows;
     inputs.push_back(Guarded(*engine_, x.size(), HostUse::kInput));
     outputs.push_back(Guarded(*engine_, call.tokens * per_token * ElementBytes(call.output_type), HostUse::kOutput));
     std::ranges::copy(x, &inputs.back()->bytes()[kGuardBytes]);
@@ -129,8 +132,9 @@ std::vector<std::vector<float>> Rig::RunAll(const Operation& operation, const st
   std::vector<std::vector<float>> results;
   for (size_t i = 0; i < calls.size(); ++i) {
     const std::span<const std::byte> bytes = outputs[i]->bytes();
-    EXPECT_EQ(std::ranges::count(bytes.first(kGuardBytes), kNanByte) + std::ranges::count(bytes.last(kGuardBytes), kNanByte),
-              2 * kGuardBytes);
+    EXPECT_EQ(
+        std::ranges::count(bytes.first(kGuardBytes), kNanByte) + std::ranges::count(bytes.last(kGuardBytes), kNanByte),
+        2 * kGuardBytes);
     results.push_back(ToFloats(calls[i].output_type, bytes.subspan(kGuardBytes, bytes.size() - 2 * kGuardBytes)));
   }
   return results;

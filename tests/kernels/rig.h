@@ -22,7 +22,8 @@ struct TestWeight {
   static TestWeight Random(WeightSpec spec, uint64_t seed = 1);
   static TestWeight Floats(WeightType type, uint32_t columns, std::span<const float> values);
   // Q8_0, every weight of matrix e being value(e).
-  static TestWeight Uniform(uint32_t matrices, uint32_t rows, uint32_t columns, const std::function<int(uint32_t)>& value);
+  static TestWeight Uniform(uint32_t matrices, uint32_t rows, uint32_t columns,
+                            const std::function<int(uint32_t)>& value);
   static TestWeight FromFile(std::string_view file, std::string_view tensor);
 
   WeightView view() const { return {spec, bytes}; }
@@ -42,7 +43,8 @@ struct Call {
   ElementType output_type = ElementType::kF32;
 
   static Call Dense(const WeightSpec& spec, uint32_t tokens, uint64_t seed = 2);
-  static Call Routed(const WeightSpec& spec, uint32_t tokens, uint32_t inputs_per_token, uint32_t slots, uint64_t seed = 2);
+  static Call Routed(const WeightSpec& spec, uint32_t tokens, uint32_t inputs_per_token, uint32_t slots,
+                     uint64_t seed = 2);
 
   Routing routing() const { return {tokens, inputs_per_token, slots, ids, router_weights}; }
 };

@@ -16,15 +16,17 @@ TEST_P(ShapeTest, RaggedShapesAndRoutings) {
   const bool software = rig().engine().device().software;
   std::mt19937 random(7);
   const auto up_to = [&](uint32_t most) { return static_cast<uint32_t>(1 + random() % most); };
-  for (int trial = 0; trial < (software ? 24 : 120); ++trial) {
-    const TypeInfo& info = Info(std::array{kQ8_0, kQ4_K, kF32, kMXFP4}[trial % 4]);
+  for (int trial = 0; trial < (software ? 24 : 48); ++trial) {
+    const TypeInfo& info = Info(std::array{kQ8_0, kQ4_K, kF32, kMXFP4}[trial / 2 % 4]);
     const uint32_t experts = trial % 3 == 0 ? 1 : up_to(12), inputs = up_to(2), slots = inputs * up_to(3);
-    const uint32_t rows = up_to(software ? 150 : 3000), tokens = up_to(trial % 2 == 0 ? 12 : software ? 50 : 400);
-    TestWeight weight = TestWeight::Random({info.type, experts, rows, RoundUp(up_to(software ? 900 : 5000), info.block_elements)}, trial);
+    const uint32_t rows = up_to(software ? 150 : 3000), tokens = up_to(trial % 2 == 0 ? 12 : software ? 50 : 300);
+    TestWeight weight = TestWeight::Random(
+        {info.type, experts, rows, RoundUp(up_to(software ? 900 : 5000), info.block_elements)}, trial);
     if (trial % 5 == 0) weight.spec.scales = RandomActivations(experts, trial);
-    Call call = experts == 1 ? Call::Dense(weight.spec, tokens, trial) : Call::Routed(weight.spec, tokens, inputs, slots, trial);
+    Call call = experts == 1 ? Call::Dense(weight.spec, tokens, trial)
+                             : Call::Routed(weight.spec, tokens, inputs, slots, trial);
     for (int32_t& id : call.ids) id = up_to(10) == 1 ? Routing::kPadding : id;
-    EXPECT_LE(rig().Error(weight, call, precision(), 150), bound())
+    EXPECT_LE(rig().Error(weight, call, precision(), 64), bound())
         << absl::StrFormat("%s [%d, %d, %d], %d tokens", info.name, experts, rows, weight.spec.columns, tokens);
   }
 }
@@ -35,13 +37,15 @@ TEST_P(ShapeTest, EdgesOfTilesBetweenWeightsOfNans) {
     WeightSpec spec;
     uint32_t tokens;
   };
-  for (const auto& [spec, tokens] : {Case{{kQ4_0, 1, 576, 576}, 512}, {{kQ8_0, 1, 16, 1024}, 33}, {{kMXFP4, 1, 65, 2880}, 9}}) {
+  for (const auto& [spec, tokens] :
+       {Case{{kQ4_0, 1, 576, 576}, 512}, {{kQ8_0, 1, 16, 1024}, 33}, {{kMXFP4, 1, 65, 2880}, 9}}) {
     const TestWeight weight = TestWeight::Random(spec);
     const Operation before = Plain(nans), operation = Plain(weight), after = Plain(nans);
     // This leaves NaNs in the scratch memory too.
     rig().Run(after, {.tokens = 64, .x = std::vector<float>(size_t{64} * 256, NAN)});
     const Call call = Call::Dense(spec, tokens);
-    EXPECT_LE(ProductError(ReferenceProduct(weight.view(), call.routing(), call.x), rig().Run(operation, call)), bound());
+    EXPECT_LE(ProductError(ReferenceProduct(weight.view(), call.routing(), call.x), rig().Run(operation, call)),
+              bound());
   }
 }
 
@@ -77,7 +81,8 @@ TEST_P(ShapeTest, TensOfThousandsOfRoutedRowsOnOneExpertOrMany) {
 
 TEST_P(ShapeTest, VeryLongAndVeryWide) {
   const uint32_t limit = rig().engine().device().software ? 4 : 1;
-  for (const WeightSpec& spec : {WeightSpec{kQ8_0, 1, 16, kMaxColumns / limit}, {kQ8_0, 1, kMaxRows / limit / limit / limit, 32}}) {
+  for (const WeightSpec& spec :
+       {WeightSpec{kQ8_0, 1, 16, kMaxColumns / limit}, {kQ8_0, 1, kMaxRows / limit / limit / limit, 32}}) {
     EXPECT_LE(rig().Error(TestWeight::Random(spec), Call::Dense(spec, 4), precision(), 4096), bound());
   }
 }

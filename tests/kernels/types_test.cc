@@ -50,7 +50,8 @@ TEST_P(TypeTest, RepackingLosesNothing) {
     DecodeBlocks(weight.spec.type, weight.bytes, decoded);
     for (size_t i = 0; i < decoded.size(); ++i) {
       if (std::fpclassify(decoded[i]) == FP_SUBNORMAL) continue;  // A GPU may flush such a result.
-      ASSERT_EQ(read[i % columns * rows + i / columns], decoded[i]) << "row " << i / columns << ", column " << i % columns;
+      ASSERT_EQ(read[i % columns * rows + i / columns], decoded[i])
+          << "row " << i / columns << ", column " << i % columns;
     }
   }
 }
