@@ -86,7 +86,7 @@ double WorstLine(std::span<const double> squares, size_t length) {
   for (size_t line = 0; line < squares.size(); line += pooled) {
     double sum = 0;
     for (const double square : squares.subspan(std::min(line, squares.size() - pooled), pooled)) sum += square;
-    worst = std::max(worst, std::sqrt(sum / double(pooled * length)));
+    worst = std::max(worst, std::sqrt(sum / static_cast<double>(pooled * length)));
   }
   return worst;
 }
@@ -107,7 +107,8 @@ void DecodeBlocks(WeightType type, std::span<const std::byte> blocks, std::span<
     for (uint32_t group = 0; group < info.block_elements / rule.group; ++group) {
       // Adding -0 changes nothing, not even the sign of a zero.
       const float scale = block.Scale(rule, group), offset = rule.has_offset ? block.Offset(rule, group) : -0.0F;
-      for (uint32_t i = 0; i < rule.group; ++i) *value++ = scale * float(block.codes[group * rule.group + i]) + offset;
+      for (uint32_t i = 0; i < rule.group; ++i)
+        *value++ = scale * static_cast<float>(block.codes[group * rule.group + i]) + offset;
     }
   }
 }

@@ -22,7 +22,8 @@ void DrawBlock(const TypeInfo& info, double typical, std::mt19937_64& random, st
     DecodeBlocks(info.type, block, values);
     double sum = 0, squares = 0;
     for (const double value : values) sum += value, squares += value * value;
-    const double mean = sum / double(values.size()), spread = std::sqrt(squares / double(values.size()) - mean * mean);
+    const double mean = sum / static_cast<double>(values.size()),
+                 spread = std::sqrt(squares / static_cast<double>(values.size()) - mean * mean);
     if (!std::isnormal(spread)) return INFINITY;
     return std::max(0.0, std::abs(std::log2(spread / typical)) - 0.7) +
            std::max(0.0, std::log2(std::abs(mean) / typical) + 1);
@@ -60,7 +61,7 @@ std::vector<std::byte> RandomWeightBytes(const WeightSpec& spec, uint64_t seed) 
     for (size_t at = 0; at < drawn; at += stride) DrawBlock(info, typical, random, std::span(pool).subspan(at, stride));
   } else {
     std::vector<float> values = RandomActivations(pool.size() / info.block_bytes, seed);
-    for (float& value : values) value *= float(typical);
+    for (float& value : values) value *= static_cast<float>(typical);
     pool = FromFloats(ElementTypeOf(spec.type), values);
   }
 
@@ -79,7 +80,7 @@ std::vector<float> RandomActivations(size_t count, uint64_t seed) {
   for (float& value : values) {
     const uint64_t bits = random();
     const uint64_t sum = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48);
-    value = float((double(sum) - 2 * 65535) * std::sqrt(3.0) / 65536);
+    value = static_cast<float>((static_cast<double>(sum) - 2 * 65535) * std::sqrt(3.0) / 65536);
   }
   return values;
 }

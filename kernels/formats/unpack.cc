@@ -39,13 +39,14 @@ void ForStriped(Bytes bytes, Use use) {
 
 template <uint32_t kCount, uint32_t kWidth, uint32_t kStripe>
 void SetCodes(Bytes bytes, int zero, Out out) {
-  ForStriped<kCount, kWidth, kStripe>(bytes, [&](uint32_t i, int bits) { out.codes[i] = int8_t(bits - zero); });
+  ForStriped<kCount, kWidth, kStripe>(bytes,
+                                      [&](uint32_t i, int bits) { out.codes[i] = static_cast<int8_t>(bits - zero); });
 }
 
 template <uint32_t kCount, uint32_t kWidth, uint32_t kStripe>
 void AddHighBits(Bytes bytes, int shift, Out out) {
   ForStriped<kCount, kWidth, kStripe>(
-      bytes, [&](uint32_t i, int bits) { out.codes[i] = int8_t(out.codes[i] + (bits << shift)); });
+      bytes, [&](uint32_t i, int bits) { out.codes[i] = static_cast<int8_t>(out.codes[i] + (bits << shift)); });
 }
 
 template <WeightType kType, uint32_t kCount, uint32_t kStripe>
@@ -73,7 +74,7 @@ void LookUpSigned(Entry entry, Signs signs, Out out) {
   for (uint32_t n = 0; n < 32; ++n) {
     const uint32_t negative = signs(n);
     for (uint32_t i = 0; i < 8; ++i) {
-      out.codes[8 * n + i] = int8_t(out.codes[8 * n + i] * (1 - 2 * int(negative >> i & 1)));
+      out.codes[8 * n + i] = static_cast<int8_t>(out.codes[8 * n + i] * (1 - 2 * static_cast<int>(negative >> i & 1)));
     }
   }
 }
@@ -85,12 +86,12 @@ uint32_t WithParity(uint32_t seven) { return seven | std::popcount(seven) % 2 <<
 void LookUpTernary(uint32_t octet, uint32_t entry, bool down, Out out) {
   const auto trits = CodebookOf(kIQ1_S)[entry];
   out.entries[octet] = entry;
-  for (uint32_t i = 0; i < 8; ++i) out.codes[8 * octet + i] = int8_t(8 * trits[i] + (down ? -1 : 1));
+  for (uint32_t i = 0; i < 8; ++i) out.codes[8 * octet + i] = static_cast<int8_t>(8 * trits[i] + (down ? -1 : 1));
 }
 
 void UnpackQ1_0(Bytes in, Out out) {
   out.scale_factor = Half(in);
-  ForStriped<128, 1, 1>(in + 2, [&](uint32_t i, int bit) { out.codes[i] = int8_t(2 * bit - 1); });
+  ForStriped<128, 1, 1>(in + 2, [&](uint32_t i, int bit) { out.codes[i] = static_cast<int8_t>(2 * bit - 1); });
 }
 
 void UnpackQ2_0(Bytes in, Out out) {
@@ -125,7 +126,8 @@ void UnpackQ3_K(Bytes in, Out out) {
   SetCodes<256, 2, 32>(in + 32, 4, out);
   AddHighBits<256, 1, 32>(in, 2, out);
   for (uint32_t g = 0; g < 16; ++g) {
-    out.scale_fields[g] = uint8_t(Bits(in + 96 + g % 8, g / 8 * 4, 4) + 16 * Bits(in + 104 + g % 4, g / 4 * 2, 2) - 32);
+    out.scale_fields[g] =
+        static_cast<uint8_t>(Bits(in + 96 + g % 8, g / 8 * 4, 4) + 16 * Bits(in + 104 + g % 4, g / 4 * 2, 2) - 32);
   }
   out.scale_factor = Half(in + 108);
 }
@@ -214,7 +216,7 @@ void UnpackIq4Nl(Bytes in, Out out) {
 void UnpackIq4Xs(Bytes in, Out out) {
   out.scale_factor = Half(in);
   for (uint32_t g = 0; g < 8; ++g)
-    out.scale_fields[g] = uint8_t(Bits(in + 4, 4 * g, 4) + 16 * Bits(in + 2, 2 * g, 2) - 32);
+    out.scale_fields[g] = static_cast<uint8_t>(Bits(in + 4, 4 * g, 4) + 16 * Bits(in + 2, 2 * g, 2) - 32);
   LookUpNibbles<kIQ4_XS, 256, 16>(in + 8, out);
 }
 
@@ -226,7 +228,8 @@ void UnpackTq1_0(Bytes in, Out out) {
   int8_t* code = out.codes.data();
   for (const Run run : {Run{32, 5}, Run{16, 5}, Run{4, 4}}) {
     for (uint32_t digit = 0, power = 1; digit < run.digits; ++digit, power *= 3) {
-      for (uint32_t i = 0; i < run.bytes; ++i) *code++ = int8_t(3 * uint8_t(in[i] * power) / 256 - 1);
+      for (uint32_t i = 0; i < run.bytes; ++i)
+        *code++ = static_cast<int8_t>(3 * static_cast<uint8_t>(in[i] * power) / 256 - 1);
     }
     in += run.bytes;
   }
@@ -258,9 +261,9 @@ float FieldValue(FieldKind kind, uint16_t field) {
     case FieldKind::kUnsigned:
       return field;
     case FieldKind::kSigned:
-      return int8_t(field);
+      return static_cast<int8_t>(field);
     case FieldKind::kOdd:
-      return float(2 * field + 1);
+      return static_cast<float>(2 * field + 1);
     case FieldKind::kE8M0:
       return std::bit_cast<float>(field < 2 ? 0x200000U << field : (field - 1U) << 23);
     case FieldKind::kUe4m3:
@@ -270,7 +273,8 @@ float FieldValue(FieldKind kind, uint16_t field) {
 }
 
 float Combine(const ScaleRule& rule, uint16_t factor, uint16_t field) {
-  return (rule.has_factor ? HalfToFloat(factor) : 1) * FieldValue(rule.field, field) / float(1 << rule.shift);
+  return (rule.has_factor ? HalfToFloat(factor) : 1) * FieldValue(rule.field, field) /
+         static_cast<float>(1 << rule.shift);
 }
 
 }  // namespace

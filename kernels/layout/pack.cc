@@ -99,7 +99,7 @@ class RowWriter {
   // `index` counts units along the row.
   void WriteUnit(size_t index, const Unit& unit) const {
     uint32_t* tile = Tile(index);
-    const uint32_t lane = row_ / 2 * 4 + index % 4, side = row_ % 2, words = layout_.unit_words;
+    const uint32_t lane = row_ / 2 * 4 + static_cast<uint32_t>(index % 4), side = row_ % 2, words = layout_.unit_words;
     for (uint32_t word = 0; word < words; ++word) {
       const uint32_t i = side * words + word, width = i / 4 < words / 2 ? 4 : 2;
       tile[i / 4 * 4 * kTeamLanes + lane * width + i % 4] = unit.words[word];
