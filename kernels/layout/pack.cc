@@ -19,8 +19,10 @@ struct Unit {
   uint32_t tail;
 };
 
-// The upper half of range_factor() in shaders/common.glsl.
+// The upper half of range_factor() in shaders/common.glsl, except that a row of zeros gets 1: the decoder's product of
+// the largest factor and a block's own would overflow, and turn those zeros into NaNs.
 uint16_t RangeFactor(uint32_t largest_magnitude_bits) {
+  if (largest_magnitude_bits == 0) return std::bit_cast<uint32_t>(1.0F) >> 16;
   return std::min((267 - (largest_magnitude_bits >> 23)) | 1, 253U) << 7;
 }
 
@@ -128,7 +130,11 @@ class RowWriter {
   uint32_t row_;
 };
 
-// Both of these return the bits of the magnitude that the row's range factor has to bring into range.
+bool HasOnlyZeroCodes(const Block& block, const ScaleRule& rule, size_t group) {
+  return std::ranges::all_of(std::span(block.codes).subspan(group * rule.group, rule.group), std::logical_not());
+}
+
+// Both of these return the bits of the magnitude that the row's range factor has to bring into range, or 0 for none.
 uint32_t PackFloatRow(const Layout& layout, std::span<const std::byte> row, const RowWriter& writer) {
   const size_t unit_bytes = size_t{4} * layout.unit_words;
   uint32_t largest = 0;
@@ -143,7 +149,7 @@ uint32_t PackFloatRow(const Layout& layout, std::span<const std::byte> row, cons
       note(layout.code == CodeKind::kBF16 ? word << 16 & 0x7FFF0000 : 0);
     }
   }
-  return layout.code == CodeKind::kF16 ? MagnitudeBits(16384) : largest;
+  return largest;
 }
 
 uint32_t PackQuantizedRow(WeightType type, const Layout& layout, std::span<const std::byte> row,
@@ -156,14 +162,15 @@ uint32_t PackQuantizedRow(WeightType type, const Layout& layout, std::span<const
   Unit unit{};
   for (size_t at = 0, index = 0; at < row.size(); at += info.block_bytes) {
     unpack(reinterpret_cast<const uint8_t*>(&row[at]), block);
-    // Zeros under a huge power of two must not set the range for the rest of the row.
-    if (rule.field == FieldKind::kE8M0 && std::all_of(&block.codes[0], &block.codes[32], std::logical_not())) {
-      block.scale_fields[0] = 0;
-    }
     for (uint32_t group = 0; group * rule.group < info.block_elements; ++group) {
+      uint32_t scale = MagnitudeBits(block.Scale(rule, group));
+      // Zeros under a huge scale must not set the range for the rest of the row.
+      if (scale > largest && scale < kInfinityBits && HasOnlyZeroCodes(block, rule, group)) {
+        (rule.field == FieldKind::kNone ? block.scale_factor : block.scale_fields[group]) = 0;
+        scale = 0;
+      }
       // Codes take up to 8 bits of a half float's range, which an offset has to itself.
-      largest =
-          std::max({largest, MagnitudeBits(block.Scale(rule, group)), MagnitudeBits(block.Offset(rule, group) / 256)});
+      largest = std::max({largest, scale, MagnitudeBits(block.Offset(rule, group) / 256)});
     }
     for (uint32_t i = 0; i < units; ++i, ++index) {
       unit.tail = 0;
@@ -195,7 +202,7 @@ absl::Status PackRows(const WeightSpec& spec, uint64_t first_row, std::span<cons
   auto* ranges = reinterpret_cast<uint16_t*>(sections.data());
   auto* tiles = reinterpret_cast<uint32_t*>(&sections[sizes.range_bytes]);
 
-  std::fill_n(ranges, row_tiles * kTileRows, RangeFactor(MagnitudeBits(16384)));
+  std::fill_n(ranges, row_tiles * kTileRows, RangeFactor(0));
   for (uint64_t row = 0; row < count; ++row) {
     const RowWriter writer(layout, tiles + row / kTileRows * (sizes.tile_bytes / row_tiles / 4), row % kTileRows);
     const auto bytes = rows.subspan(row * row_bytes, row_bytes);

@@ -86,12 +86,17 @@ TEST_P(NumericsTest, OffsetsThatCancel) {
 }
 
 TEST_P(NumericsTest, ZerosUnderAHugeScaleHideNothing) {
-  TestWeight weight = TestWeight::Random({kMXFP4, 1, 64, 256});
+  TestWeight powers = TestWeight::Random({kMXFP4, 1, 64, 256}), halves = TestWeight::Random({kQ8_0, 1, 64, 256});
   for (size_t row = 0; row < 64; ++row) {
-    std::fill_n(&weight.bytes[row * weight.spec.RowBytes()], 17, std::byte{0});
-    weight.bytes[row * weight.spec.RowBytes()] = std::byte{250};
+    std::fill_n(&powers.bytes[row * powers.spec.RowBytes()], 17, std::byte{0});
+    powers.bytes[row * powers.spec.RowBytes()] = std::byte{250};
+    const size_t start = row * halves.spec.RowBytes();
+    for (size_t block = 0; block < 8; ++block) SetHalf(halves, start + 34 * block, block == 0 ? 0x7BFF : 100 + row);
+    std::fill_n(&halves.bytes[start + 2], 32, std::byte{0});
   }
-  EXPECT_LE(rig().Error(weight, Call::Dense(weight.spec, 9), precision()), bound());
+  for (const TestWeight& weight : {powers, halves}) {
+    EXPECT_LE(rig().Error(weight, Call::Dense(weight.spec, 9), precision()), bound()) << Info(weight.spec.type).name;
+  }
 }
 
 TEST_P(NumericsTest, NothingLeaksBetweenTokensOrBatches) {

@@ -21,7 +21,8 @@ class TypeTest : public testing::TestWithParam<TypeInfo> {
 TEST_P(TypeTest, MeetsItsBoundOnEveryKernel) {
   const TypeInfo& info = GetParam();
   const TestWeight golden = Stored("golden.gguf");
-  const TestWeight experts = TestWeight::Random({info.type, 3, 70, RoundUp(1100U, info.block_elements)});
+  TestWeight experts = TestWeight::Random({info.type, 3, 70, RoundUp(1100U, info.block_elements)});
+  std::fill_n(experts.bytes.begin(), experts.spec.RowBytes(), std::byte{0});  // As a pruned or padded row is stored.
   for (const Path& path : AllPaths()) {
     Rig* rig = Rig::Shared(path.kernel);
     // On lavapipe the automatic choice is one of the others, and compiling it again would only take time.
