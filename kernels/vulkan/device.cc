@@ -1,8 +1,8 @@
-#include <unistd.h>
-
 #include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <random>
+#include <sstream>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -83,8 +83,9 @@ class VulkanDevice : public Device {
     context_.pipeline_layout =
         context_.device->createPipelineLayoutUnique({.pushConstantRangeCount = 1, .pPushConstantRanges = &range});
     // A driver ignores a cache that another one wrote.
-    std::ifstream file(cache_file_, std::ios::binary);
-    const std::string saved(std::istreambuf_iterator<char>(file), {});
+    std::ostringstream contents;  // Unlike a stream iterator, this does not throw where the file cannot be read.
+    contents << std::ifstream(cache_file_, std::ios::binary).rdbuf();
+    const std::string_view saved = contents.view();
     context_.pipeline_cache =
         context_.device->createPipelineCacheUnique({.initialDataSize = saved.size(), .pInitialData = saved.data()});
   }
@@ -94,6 +95,8 @@ class VulkanDevice : public Device {
   uint64_t FreeBytes() const override {
     const VkPhysicalDeviceMemoryProperties* memory = nullptr;
     vmaGetMemoryProperties(context_.allocator.get(), &memory);
+    // Otherwise the allocator asks the driver only every 30 allocations, and misses what other processes do.
+    vmaSetCurrentFrameIndex(context_.allocator.get(), 0);
     std::array<VmaBudget, VK_MAX_MEMORY_HEAPS> budgets{};
     vmaGetHeapBudgets(context_.allocator.get(), budgets.data());
     uint64_t free = 0;
@@ -133,8 +136,9 @@ class VulkanDevice : public Device {
     ABSL_ASSIGN_OR_RETURN(const std::vector<uint8_t> data, Make("read the pipeline cache", [&] {
                             return context_.device->getPipelineCacheData(*context_.pipeline_cache);
                           }));
-    // Written aside and renamed, since drivers trust a cache whose header is right.
-    const std::string temporary = absl::StrCat(cache_file_.string(), ".", getpid());
+    // Written aside and renamed, since drivers trust a cache whose header is right. The suffix is random because
+    // containers that share a volume also share process ids.
+    const std::string temporary = absl::StrCat(cache_file_.string(), ".", std::random_device()());
     std::error_code error;
     std::filesystem::create_directories(cache_file_.parent_path(), error);
     std::ofstream file(temporary, std::ios::binary);

@@ -1,6 +1,7 @@
 // Lesser devices, limits, memory and the choice of device.
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
 
 #include "kernels/engine/resident_weight.h"
 #include "tests/kernels/rig.h"
@@ -49,22 +50,29 @@ TEST(LesserDevice, WithUnknownOwnershipStagesItsMatrices) {
 
 // Lavapipe gets a short menu of its own. This runs the tilings and the plans of a real GPU on it.
 TEST(LargerDevice, PlansWithSeveralLaunchesAndSplitsAreRight) {
-  Rig rig("auto",
-          [](DeviceFacts& facts) { facts.RemoveMatrices(), facts.software = false, facts.multiprocessors = 8; });
-  const TestWeight weight = TestWeight::Random({kQ8_0, 24, 72, 8192});
+  Rig rig("auto", [](DeviceFacts& facts) {
+    facts.RemoveMatrices();
+    facts.software = false, facts.multiprocessors = 8, facts.shared_bytes = std::min(facts.shared_bytes, 32768U);
+  });
+  const TestWeight weight = TestWeight::Random({kQ8_0, 4, 120, 4096});
   const Operation operation{.weight = rig.Load(weight)};
-  Call lopsided = Call::Routed(weight.spec, 280, 1, 1);
-  for (int32_t token = 0; token < 280; ++token) lopsided.ids[token] = token < 24 ? token : 0;
+  // One expert fills wide tiles, and each of the others most of a narrow one.
+  Call lopsided = Call::Routed(weight.spec, 146, 1, 1);
+  for (int32_t token = 0; token < 146; ++token) lopsided.ids[token] = token % 7 == 0 ? 1 + token % 3 : 0;
   for (const Call& call : {Call::Dense(weight.spec, 1), Call::Dense(weight.spec, 7), Call::Dense(weight.spec, 131),
                            Call::Routed(weight.spec, 3, 1, 2), lopsided}) {
-    EXPECT_LE(ProductError(ReferenceProduct(weight.view(), call.routing(), call.x, 24), rig.Run(operation, call)),
-              2e-3);
+    EXPECT_LE(ProductError(ReferenceProduct(weight.view(), call.routing(), call.x), rig.Run(operation, call)),
+              ProductErrorBound(Precision::kExact));
   }
   const auto plan_for = [&](const Call& call) {
-    return ResidentWeight::Of(*operation.weight).PlanFor({Census(GroupByMatrix(std::array{call.routing()}, 24))});
+    const Grouping grouping = GroupByMatrix(std::array{call.routing()}, weight.spec.matrices);
+    return ResidentWeight::Of(*operation.weight).PlanFor({Census(grouping)});
   };
   EXPECT_GT(plan_for(Call::Dense(weight.spec, 7)).launches.back().splits, 1);
-  EXPECT_GT(plan_for(lopsided).launches.size(), 1);
+  for (const Plan& plan : {plan_for(Call::Dense(weight.spec, 131)), plan_for(lopsided)}) {
+    EXPECT_GT(plan.launches.size(), 1) << plan.Describe();
+    EXPECT_GT(plan.launches.back().splits, 1) << plan.Describe();
+  }
 }
 
 TEST(LesserDevice, RefusesAKernelThatItLacksByName) {
@@ -143,6 +151,13 @@ TEST(Device, ReplacesADamagedPipelineCache) {
   const auto engine = Must(VulkanEngine::Open({.device = TestDevice(), .pipeline_cache = folder / "cache"}));
   EXPECT_OK(engine->gpu().SavePipelineCache());
   EXPECT_NE(ReadFile(folder / "cache"), "not a cache");
+}
+
+TEST(Device, OpensThoughItsPipelineCacheIsAFolder) {
+  const TempFolder folder;
+  std::filesystem::create_directory(folder / "cache");
+  const auto engine = Must(VulkanEngine::Open({.device = TestDevice(), .pipeline_cache = folder / "cache"}));
+  EXPECT_THAT(engine->gpu().SavePipelineCache(), FailsWith(StatusCode::kFailedPrecondition, "Is a directory"));
 }
 
 // Proves that the other tests would notice a message from the validation layer.
