@@ -32,8 +32,9 @@ struct Options {
   uint32_t connections_per_thread = 1;
   uint32_t streams_per_thread = 1;
 
-  // A call is spread over the threads where that leaves each at least this much of its input or its result.
-  uint64_t min_part_bytes = 512 << 10;
+  // A call is spread over the threads where that leaves each at least this much of its input or its result. Over
+  // shared memory, where a part saves less, it is four times this.
+  uint64_t min_part_bytes = 128 << 10;
 
   // A waiting thread polls before it sleeps, unless this many in the process already do. 0 suits a small CPU quota.
   uint32_t max_polling_threads = DefaultPollingThreads();

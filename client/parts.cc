@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "client/shm_session.h"
 
 namespace quern::client {
 namespace {
@@ -49,7 +50,8 @@ Call Part(Call call, uint64_t first, uint64_t count) {
 
 std::vector<Call> CutIntoParts(const Call& call, const Options& options) {
   const uint64_t bytes = std::max(call.x.bytes.size(), call.y.bytes.size());
-  const uint64_t for_speed = std::min<uint64_t>(options.threads, bytes / options.min_part_bytes);
+  const uint64_t least = options.min_part_bytes * (ShmSocketPath(options.address) ? 4 : 1);
+  const uint64_t for_speed = std::min<uint64_t>(options.threads, bytes / least);
   const uint64_t for_limits = (bytes + kMaxPartBytes - 1) / kMaxPartBytes;
   if (std::max(for_speed, for_limits) < 2 || !IsByToken(call)) return {};
 

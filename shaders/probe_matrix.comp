@@ -25,8 +25,8 @@ void report(uint matrix, uint element, float index) {
   Floats(job.owned).at[matrix * job.section + element * SUBGROUP_SIZE + invocation()] = index;
 }
 
-// index % 16, by way of a subnormal.
-float16_t operand(float16_t index) { return (unpackFloat2x16(uint(index) % 16) * f16vec2(16384)).x; }
+// (index % 16) / 2^18, which is subnormal, as F16 weights may be.
+float16_t subnormal(float16_t index) { return (unpackFloat2x16(uint(index) % 16) * f16vec2(64)).x; }
 
 void main() {
   for (uint i = invocation(); i < half_indices.length(); i += SUBGROUP_SIZE) half_indices[i] = float16_t(i);
@@ -39,8 +39,8 @@ void main() {
   coopMatLoad(a, half_indices, 0, K, BY_ROWS);
   coopMatLoad(b, half_indices, 0, N, BY_ROWS);
   coopMatLoad(sums, float_indices, 0, N, BY_ROWS);
-  UNROLLED(i, a.length()) report(0, i, float(a[i])), a[i] = operand(a[i]);
-  UNROLLED(i, b.length()) report(1, i, float(b[i])), b[i] = operand(b[i]);
+  UNROLLED(i, a.length()) report(0, i, float(a[i])), a[i] = subnormal(a[i]);
+  UNROLLED(i, b.length()) report(1, i, float(b[i])), b[i] = float16_t(uint(b[i]) % 16) / float16_t(4);
   UNROLLED(i, sums.length()) report(2, i, sums[i]);
   coopMatStore(coopMatMulAdd(a, b, sums), Floats(job.product).at, 0, N, BY_ROWS);
 }

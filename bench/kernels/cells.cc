@@ -52,7 +52,7 @@ std::string Cell::Name() const {
 
 std::vector<Cell> AllCells(uint64_t seed) {
   std::vector<Cell> cells;
-  for (const WeightType type : {kQ4_0, kQ4_K, kQ6_K, kQ8_0, kIQ2_XS, kMXFP4}) {
+  for (const WeightType type : {kQ4_K, kQ4_0, kQ6_K, kQ8_0, kIQ2_XS, kMXFP4}) {
     for (const WeightSpec& spec : {WeightSpec{type, 1, 14336, 4096}, WeightSpec{type, 1, 4096, 14336}}) {
       for (const uint32_t tokens : {1, 4, 8, 16, 32, 64, 128, 512, 2048}) cells.push_back({"dense", spec, tokens});
     }

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <iostream>
 #include <map>
 #include <thread>
 
@@ -105,6 +106,9 @@ class Chain {
   ggml_tensor* last_ = nullptr;
 };
 
+// Stands in a cell's place while ggml first runs it, and so stays there if ggml aborts.
+constexpr Measurement kAborted{.error = -1};
+
 // Lives in memory that all processes share, followed by the measurements.
 struct Board {
   Clock::time_point last_busy;
@@ -132,7 +136,9 @@ void Work(const std::string& library, std::span<const Cell> cells, std::span<con
       const Workload workload(cell);
       Chain one(backend.get(), cell, workload, *weights, 1);
       if (!one.supported()) continue;
+      measurements[mine[i]] = kAborted;
       one.Run();
+      measurements[mine[i]] = {};
       if (!timed) continue;
       const uint32_t operations = workload.Operations(SecondsOf([&] { one.Run(); }));
       Chain chain(backend.get(), cell, workload, *weights, operations);
@@ -166,22 +172,35 @@ absl::StatusOr<std::vector<std::vector<Measurement>>> MeasurePeers(std::span<con
   std::erase(shares, std::vector<size_t>());
 
   std::fflush(nullptr);
+  std::map<pid_t, std::pair<size_t, std::vector<size_t>>> workers;
+  const auto start = [&](size_t library, const std::vector<size_t>& share) {
+    const int lock = open(lock_file.c_str(), O_RDONLY);
+    flock(lock, LOCK_SH);
+    const pid_t worker = fork();
+    if (worker == 0) {
+      Work(libraries[library], cells, share, lock, *board, measurements + library * cells.size());
+      _exit(0);
+    }
+    close(lock);
+    workers[worker] = {library, share};
+  };
   const int gate = open(lock_file.c_str(), O_RDONLY);
   flock(gate, LOCK_SH);
   for (size_t library = 0; library < libraries.size(); ++library) {
-    for (const std::vector<size_t>& share : shares) {
-      const int lock = open(lock_file.c_str(), O_RDONLY);
-      flock(lock, LOCK_SH);
-      if (fork() == 0) {
-        Work(libraries[library], cells, share, lock, *board, measurements + library * cells.size());
-        _exit(0);
-      }
-      close(lock);
-    }
+    for (const std::vector<size_t>& share : shares) start(library, share);
   }
   flock(gate, LOCK_UN);
-  for (int status = 0; wait(&status) > 0;) {
-    if (status != 0) std::fputs("a peer's process failed; its remaining cells have no figure\n", stderr);
+
+  int status = 0;
+  for (pid_t worker = 0; (worker = wait(&status)) > 0;) {
+    if (status == 0) continue;
+    auto [library, share] = workers.at(worker);
+    const auto aborted = [&](size_t cell) {
+      return measurements[library * cells.size() + cell].error == kAborted.error;
+    };
+    const auto cell = std::ranges::find_if(share, aborted);
+    std::cerr << libraries[library] << " failed" << (cell == share.end() ? "" : " on " + cells[*cell].Name()) << '\n';
+    if (std::erase_if(share, aborted) > 0) start(library, share);
   }
 
   std::vector<std::vector<Measurement>> results;

@@ -26,6 +26,7 @@ struct Options {
   bool reproducible = false;
   bool without_matrices = false;
   std::string json_file;
+  std::string chart_file;
   std::string sweep_file;
 };
 
@@ -63,10 +64,14 @@ absl::Status Compare(const Options& options, std::span<const Cell> cells) {
     }
   }
   PrintSummary(results, peers);
-  if (options.json_file.empty()) return verdict;
-  std::ofstream json(options.json_file);
-  WriteJson(results, peers, device, json);
-  return json.flush() ? verdict : absl::ErrnoToStatus(errno, options.json_file);
+  for (const auto& [file, write] :
+       {std::pair(options.json_file, &WriteJson), std::pair(options.chart_file, &WriteChart)}) {
+    if (file.empty()) continue;
+    std::ofstream out(file);
+    write(results, peers, device, out);
+    if (!out.flush()) verdict.Update(absl::ErrnoToStatus(errno, file));
+  }
+  return verdict;
 }
 
 absl::Status Run(const Options& options) {
@@ -106,6 +111,7 @@ int main(int argc, char** argv) {
           {"default", Precision::kDefault}, {"exact", Precision::kExact}, {"int8", Precision::kInt8}}));
   app.add_flag("--reproducible", options.reproducible, "Plan so that a token's bits do not depend on its batch");
   app.add_option("--json", options.json_file, "Also write the results to this file");
+  app.add_option("--chart", options.chart_file, "Also draw the first weight's times into this SVG file");
   app.add_option("--sweep", options.sweep_file,
                  "Instead, time every launch that the planner knows, into this CSV file");
   CLI11_PARSE(app, argc, argv);

@@ -28,4 +28,8 @@ void PrintSummary(std::span<const Result> results, std::span<const std::string> 
 void WriteJson(std::span<const Result> results, std::span<const std::string> peers, const std::string& device,
                std::ostream& out);
 
+// Time against N as SVG, for those results that share the first one's weight.
+void WriteChart(std::span<const Result> results, std::span<const std::string> peers, const std::string& device,
+                std::ostream& out);
+
 }  // namespace quern::bench

@@ -28,7 +28,14 @@ uint32_t CopiesOf(const WeightSpec& spec) {
   return std::min<double>(std::ceil(kRotationBytes / static_cast<double>(spec.FileBytes())), kMaxOperations);
 }
 
-std::vector<std::byte> WeightBytes(const WeightSpec& spec) { return RandomWeightBytes(spec, 1); }
+std::vector<std::byte> WeightBytes(const WeightSpec& spec) {
+  std::vector<std::byte> bytes = RandomWeightBytes(spec, 1);
+  // No quantizer sets the top bit of an NVFP4 scale, and ggml's GPU back ends do not ignore it.
+  for (size_t block = 0; spec.type == WeightType::kNVFP4 && block < bytes.size(); block += 36) {
+    for (size_t i = 0; i < 4; ++i) bytes[block + i] &= std::byte{0x7F};
+  }
+  return bytes;
+}
 
 Workload::Workload(const Cell& cell) : cell_(cell), x_(Activations(size_t{cell.tokens} * cell.spec.columns)) {
   if (cell.routed()) ids_ = RandomIds(cell.tokens, cell.slots, cell.spec.matrices, cell.zipf ? 1 : 0, 1);
@@ -78,9 +85,10 @@ double SecondsOf(const std::function<void()>& run) {
 double MedianSeconds(const std::function<void()>& run, Clock::time_point& last_busy) {
   using namespace std::chrono_literals;
   const Clock::time_point start = Clock::now();
+  const Clock::duration warm_up = std::min<Clock::duration>((start - last_busy) / 3, 400ms);
   do {
     run();
-  } while (start - last_busy > 400ms && Clock::now() - start < 400ms);
+  } while (Clock::now() - start < warm_up);
   std::array<double, 5> times{};
   for (double& time : times) time = SecondsOf(run);
   last_busy = Clock::now();

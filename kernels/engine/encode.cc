@@ -81,7 +81,7 @@ class RoundEncoder {
                           passes_.FromHost(round_.inputs, operation_.weight->spec().columns, plan.form()));
     ABSL_ASSIGN_OR_RETURN(FloatRows results, Multiply(Phase::kProduct, *operation_.weight, plan, inputs));
     if (is_ffn) {
-      ABSL_ASSIGN_OR_RETURN(results, FinishFfn(inputs, plan.form(), results));
+      ABSL_ASSIGN_OR_RETURN(results, FinishFfn(inputs, plan, results));
     }
     const bool plain = !is_ffn && grouping_.routed == grouping_.outputs;
     return passes_.ToHost(results, plain ? std::vector<Term>() : TermsOf(round_, is_ffn), round_.outputs);
@@ -99,11 +99,13 @@ class RoundEncoder {
     return results;
   }
 
-  absl::StatusOr<FloatRows> FinishFfn(Inputs inputs, Form form, FloatRows up) {
+  absl::StatusOr<FloatRows> FinishFfn(Inputs inputs, const Plan& up_plan, FloatRows up) {
     FloatRows gate = up;
     if (operation_.gate) {
-      const Plan plan = PlanFor(*operation_.gate);
-      if (plan.form() != form) {
+      // Gate and up have one shape, and planning takes microseconds.
+      const Plan& plan =
+          operation_.gate->spec().type == operation_.weight->spec().type ? up_plan : PlanFor(*operation_.gate);
+      if (plan.form() != up_plan.form()) {
         ABSL_ASSIGN_OR_RETURN(inputs, passes_.FromFloats(Phase::kSecondForm, inputs.floats, plan.form()));
       }
       ABSL_ASSIGN_OR_RETURN(gate, Multiply(Phase::kProduct, *operation_.gate, plan, inputs));

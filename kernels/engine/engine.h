@@ -56,7 +56,7 @@ class WeightLoader {
  public:
   virtual ~WeightLoader() = default;
 
-  // Consecutive and covering the weight. Each is about 1 MiB, or 32 rows where those are more.
+  // Consecutive and covering the weight. Each is about 1 MiB, or 16 rows where those are more.
   virtual std::span<const WeightPiece> pieces() const = 0;
 
   // Takes each piece once, in any order and from any number of threads; the repacking runs on the caller's.

@@ -39,15 +39,14 @@ absl::Status Pipelines::UploadTables() {
 }
 
 absl::Status Pipelines::Compile(const Layout& layout, std::span<const Variant> variants) {
-  const auto find_missing = [&] {
-    const std::scoped_lock lock(mutex_);
-    std::vector<Variant> missing(variants.begin(), variants.end());
-    std::erase_if(missing, [&](const Variant& variant) { return products_.contains({layout, variant}); });
-    return missing;
-  };
-  if (find_missing().empty()) return absl::OkStatus();
-  const std::scoped_lock compiling(compile_mutex_);
-  const std::vector<Variant> missing = find_missing();
+  std::unique_lock maps(mutex_);
+  std::mutex& turn = compiling_[layout];
+  maps.unlock();
+  const std::scoped_lock compiling(turn);
+  std::vector<Variant> missing(variants.begin(), variants.end());
+  maps.lock();
+  std::erase_if(missing, [&](const Variant& variant) { return products_.contains({layout, variant}); });
+  maps.unlock();
   if (missing.empty()) return absl::OkStatus();
 
   std::atomic<size_t> next = 0;

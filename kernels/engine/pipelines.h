@@ -44,8 +44,8 @@ class Pipelines {
   std::unique_ptr<gpu::Buffer> tables_;
   std::map<WeightType, uint64_t> table_offsets_;
 
-  std::mutex compile_mutex_;  // One Compile at a time: it takes every core.
-  mutable std::mutex mutex_;  // Guards products_, and is never held for long.
+  mutable std::mutex mutex_;  // Guards both maps, and is never held for long.
+  std::map<Layout, std::mutex> compiling_;
   std::map<std::pair<Layout, Variant>, std::unique_ptr<gpu::Pipeline>> products_;
 };
 

@@ -16,9 +16,12 @@ constexpr uint64_t kTableBytes = 8 << 20;  // About 200,000 routed tokens.
 absl::StatusOr<Arena::Piece> Arena::Take(uint64_t bytes) {
   bytes = RoundUp(bytes, kAlignment);
   if (bytes > capacity() - used_) {
-    ABSL_ASSIGN_OR_RETURN(auto buffer, device_.Allocate(bytes, placement_));
-    overflow_.push_back(std::move(buffer));
-    return Piece{overflow_.back()->address(), overflow_.back()->mapped()};
+    if (overflow_used_ == overflow_.size() || overflow_[overflow_used_]->size() < bytes) {
+      ABSL_ASSIGN_OR_RETURN(auto buffer, device_.Allocate(bytes, placement_));
+      overflow_.insert(overflow_.begin() + static_cast<ptrdiff_t>(overflow_used_), std::move(buffer));
+    }
+    const gpu::Buffer& own = *overflow_[overflow_used_++];
+    return Piece{own.address(), own.mapped()};
   }
   const uint64_t offset = std::exchange(used_, used_ + bytes);
   return Piece{buffer_->address() + offset, buffer_->mapped() ? buffer_->mapped() + offset : nullptr};

@@ -13,7 +13,7 @@ namespace quern {
 // The steps of an operation. All operations of a submission go through them together, and so share the barriers.
 enum class Phase : uint8_t { kInputs, kSecondForm, kProduct, kGlu, kDownProduct, kOutputs };
 
-// Hands out a buffer front to back. What does not fit gets a buffer of its own until the next Reset.
+// Hands out a buffer front to back. What does not fit gets a buffer of its own, which is kept until Reset.
 class Arena {
  public:
   struct Piece {
@@ -27,7 +27,7 @@ class Arena {
   absl::StatusOr<Piece> Take(uint64_t bytes);
   uint64_t capacity() const { return buffer_->size(); }
   uint64_t used() const { return used_; }
-  void Rewind() { used_ = 0; }
+  void Rewind() { used_ = overflow_used_ = 0; }
   void Reset() { Rewind(), overflow_.clear(); }
 
  private:
@@ -35,6 +35,7 @@ class Arena {
   gpu::Placement placement_;
   std::unique_ptr<gpu::Buffer> buffer_;
   uint64_t used_ = 0;
+  size_t overflow_used_ = 0;
   std::vector<std::unique_ptr<gpu::Buffer>> overflow_;
 };
 

@@ -88,9 +88,7 @@ absl::StatusOr<std::unique_ptr<VulkanEngine>> VulkanEngine::Open(
 
   ABSL_ASSIGN_OR_RETURN(engine->pipelines_, Pipelines::Create(device, engine->facts_));
   // The CPU writes device memory as fast as its own, and that spares the GPU a trip over the bus.
-  ABSL_ASSIGN_OR_RETURN(
-      engine->input_pool_,
-      HostPool::Create(device, getenv("QX_NOBAR") ? gpu::Placement::kHost : gpu::Placement::kDeviceMapped));
+  ABSL_ASSIGN_OR_RETURN(engine->input_pool_, HostPool::Create(device, gpu::Placement::kDeviceMapped));
   ABSL_ASSIGN_OR_RETURN(engine->output_pool_, HostPool::Create(device, gpu::Placement::kHost));
   for (uint32_t lane = 0; lane < kMaxSubmissions; ++lane) {
     ABSL_ASSIGN_OR_RETURN(engine->idle_recorders_.emplace_back(),

@@ -53,7 +53,7 @@ void ChooseQueues(PhysicalDevice& physical) {
                      !(family.queueFlags & vk::QueueFlagBits::eGraphics));
   });
   physical.queue_family = best - families.begin();
-  physical.queue_count = getenv("QX_ONEQ") ? 1 : best->queueCount;
+  physical.queue_count = best->queueCount;
   physical.timestamp_bits = best->timestampValidBits;
 }
 
