@@ -1,4 +1,4 @@
-set(QUERN_GGML_DIR "" CACHE PATH "An install prefix of ggml, built with GGML_BACKEND_DL, to compare against")
+set(QUERN_GGML_DIR "" CACHE PATH "An install prefix of ggml to compare against")
 
 if(QUERN_GGML_DIR)
   add_subdirectory(ggml)

@@ -1,6 +1,7 @@
 #include "bench/ggml/backend.h"
 
 #include <cstdio>
+#include <filesystem>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -13,7 +14,10 @@ absl::StatusOr<ggml_backend_reg_t> LoadGgmlBackend(const std::string& library) {
         if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
       },
       nullptr);
-  ggml_backend_reg_t backend = ggml_backend_load(library.c_str());
+  // Without GGML_BACKEND_DL, as in conda-forge's llama.cpp, libggml has registered its back ends already.
+  const std::string stem = std::filesystem::path(library).stem();
+  ggml_backend_reg_t backend = ggml_backend_reg_by_name(stem.substr(stem.rfind('-') + 1).c_str());
+  if (!backend) backend = ggml_backend_load(library.c_str());
   if (!backend) return absl::NotFoundError(absl::StrCat("ggml could not load the back end ", library));
   return backend;
 }

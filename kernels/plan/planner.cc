@@ -88,6 +88,8 @@ void Planner::ForEachLaunch(const Rules& rules, const Census& census, uint32_t w
 // The best launch for each width that has runs.
 Plan Planner::Assemble(const Rules& rules, const Census& census, std::span<const uint32_t> widths) const {
   const Widths runs = CountRuns(census, widths);
+  // One matrix in two unequal runs is read twice, where two equal ones of a single launch share the cache.
+  if (widths.size() > 1 && census.groups == 1 && runs.back() < 2) return {.seconds = kNever};
   Plan plan;
   Strain strain;
   for (size_t i = 0; i < widths.size(); ++i) {
