@@ -1,12 +1,12 @@
 // Weights as half floats, for the matrix units: one or two packed instructions for each pair.
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 
-// Codes are held as code / HALF_CODE_DIVISOR, which leaves scales the whole range of a half float.
+// Codes are held divided by this, which leaves scales the whole range of a half float.
 float half_code_divisor() { return CODES_ARE_LINEAR ? 1024 : raw_to_code(0); }
 
 // weight = (code - zero) * scale + rest.
 struct HalfScale {
-  float exact;
+  float exact;  // For weights that are wider than a half float before they are scaled.
   f16vec2 scale, minus_zero, rest;
 };
 

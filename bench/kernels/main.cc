@@ -45,7 +45,7 @@ absl::Status Compare(const Options& options, std::span<const Cell> cells) {
   ABSL_ASSIGN_OR_RETURN(const auto peer_times, MeasurePeers(options.peer_libraries, cells));
   ABSL_ASSIGN_OR_RETURN(const auto engine, Open(options));
   const std::string device = absl::StrCat(engine->device().name, ", ", engine->device().driver);
-  std::cout << device << std::endl;
+  std::cout << device << '\n';
 
   PrintHeader(peers);
   QuernRunner runner(*engine);

@@ -56,9 +56,8 @@ uint32_t Workload::Rotation() const {
 uint32_t Workload::Operations(double seconds_of_one) const {
   if (seconds_of_one > 5e-3) return 1;
   const uint32_t copies = CopiesOf(cell_.spec);
-  return std::min<double>(std::ceil(std::max<double>(Rotation(), 3e-3 / FloorSeconds()) / copies),
-                          kMaxOperations / copies) *
-         copies;
+  const auto turns = static_cast<uint32_t>(std::ceil(std::max<double>(Rotation(), 3e-3 / FloorSeconds()) / copies));
+  return std::min(turns, kMaxOperations / copies) * copies;
 }
 
 std::vector<int32_t> Workload::Ids(uint32_t operation) const {

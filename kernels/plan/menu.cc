@@ -41,7 +41,8 @@ Variants Tilings(Shader shader, const Layout& layout) {
   }
 }
 
-// Left alone, the planner gets neither int8 nor coopmat2, which won no cell of the benchmark, and on a CPU no matrices.
+// Left alone, the planner gets neither int8 nor coopmat2, which lost wherever they were timed, and on a CPU no
+// matrices.
 std::vector<Shader> ShadersFor(const DeviceFacts& facts, const Layout& layout, std::optional<Kernel> forced) {
   const Shader matrices = facts.known_ownership ? kCoopmat : kCoopmatStaged;
   if (!forced)

@@ -43,6 +43,16 @@ TEST(LesserDevice, WithTheLeastThatVulkanGuaranteesServesEveryPrecision) {
   }
 }
 
+TEST(LesserDevice, NeedsNoHalfFloatArithmetic) {
+  const auto needs_it = [](Shader shader) {
+    constexpr std::array<uint32_t, 2> kCapabilityFloat16 = {2 << 16 | 17, 9};  // As SPIR-V encodes the instruction.
+    return !std::ranges::search(Spirv(shader), kCapabilityFloat16).empty();
+  };
+  using enum Shader;
+  EXPECT_TRUE(needs_it(kCoopmat));
+  for (const Shader shader : {kVector, kTiled, kInputs, kOutputs, kProbeSubnormals}) EXPECT_FALSE(needs_it(shader));
+}
+
 TEST(LesserDevice, WithUnknownOwnershipStagesItsMatrices) {
   Rig rig("coopmat", [](DeviceFacts& facts) { facts.known_ownership = false; });
   ExpectRightAtAllSizes(rig, kQ4_K, Precision::kDefault);
