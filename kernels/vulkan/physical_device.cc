@@ -119,6 +119,8 @@ void SurveyMatrices(const Instance& instance, PhysicalDevice& physical) {
       !Feature<vk::PhysicalDeviceCooperativeMatrixFeaturesKHR>(physical.handle).cooperativeMatrix) {
     return;
   }
+  // Lavapipe 26.2 offers them at any subgroup size, but with 16 it crashes while compiling a product.
+  if (facts.software && facts.subgroup_size > 8) return;
   const auto offers = physical.handle.getCooperativeMatrixPropertiesKHR(instance.extensions());
   facts.half_matrices = BestShape(offers, Type::eFloat16, Type::eFloat32);
   if (!facts.half_matrices) return;
