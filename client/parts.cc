@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/shm_session.h"
+#include "kernels/formats/rounding.h"
 
 namespace quern::client {
 namespace {
@@ -52,7 +53,7 @@ std::vector<Call> CutIntoParts(const Call& call, const Options& options) {
   const uint64_t bytes = std::max(call.x.bytes.size(), call.y.bytes.size());
   const uint64_t least = options.min_part_bytes * (ShmSocketPath(options.address) ? 4 : 1);
   const uint64_t for_speed = std::min<uint64_t>(options.threads, bytes / least);
-  const uint64_t for_limits = (bytes + kMaxPartBytes - 1) / kMaxPartBytes;
+  const uint64_t for_limits = CeilDiv(bytes, kMaxPartBytes);
   if (std::max(for_speed, for_limits) < 2 || !IsByToken(call)) return {};
 
   const uint64_t tokens = call.x.shape[0];

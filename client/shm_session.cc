@@ -12,6 +12,7 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "kernels/formats/rounding.h"
 
 namespace quern::client {
 namespace {
@@ -19,9 +20,7 @@ namespace {
 // No two regions share a cache line, or a GPU's memory transaction.
 constexpr uint64_t kRegionAlignment = 128;
 
-constexpr uint64_t RoundUp(uint64_t bytes, uint64_t unit = kRegionAlignment) {
-  return (bytes + unit - 1) / unit * unit;
-}
+uint64_t Aligned(uint64_t bytes) { return RoundUp(bytes, kRegionAlignment); }
 
 bool SendHello(int socket, int memory) {
   ShmHello hello;
@@ -81,7 +80,7 @@ absl::StatusOr<std::unique_ptr<ShmSession>> ShmSession::Open(const std::string& 
 }
 
 uint64_t ShmSession::Footprint(uint64_t message_bytes, uint64_t input_bytes, uint64_t output_bytes) {
-  return RoundUp(message_bytes) + RoundUp(input_bytes) + RoundUp(output_bytes);
+  return Aligned(message_bytes) + Aligned(input_bytes) + Aligned(output_bytes);
 }
 
 std::optional<ShmRequest> ShmSession::FindRoom(uint64_t message_bytes, uint64_t input_bytes,
@@ -91,11 +90,11 @@ std::optional<ShmRequest> ShmSession::FindRoom(uint64_t message_bytes, uint64_t 
   uint64_t start = kShmDataOffset;
   for (const Slot& slot : slots_) {
     if (slot.regions.message.offset - start >= bytes) break;
-    start = RoundUp(slot.regions.output.offset + slot.regions.output.bytes);
+    start = Aligned(slot.regions.output.offset + slot.regions.output.bytes);
   }
   if (mapping_.size() - start < bytes) return std::nullopt;
-  const uint64_t input = start + RoundUp(message_bytes);
-  return ShmRequest{{start, message_bytes}, {input, input_bytes}, {input + RoundUp(input_bytes), output_bytes}};
+  const uint64_t input = start + Aligned(message_bytes);
+  return ShmRequest{{start, message_bytes}, {input, input_bytes}, {input + Aligned(input_bytes), output_bytes}};
 }
 
 void ShmSession::Publish(const Slot& slot) {

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "absl/strings/str_format.h"
-#include "kernels/layout/layout.h"
+#include "kernels/formats/rounding.h"
 
 namespace quern::bench {
 namespace {

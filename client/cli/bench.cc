@@ -11,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
 #include "client/load/generator.h"
+#include "client/shm_session.h"
 #include "proto/tuning.h"
 
 namespace quern::cli {
@@ -140,7 +141,7 @@ class Benchmark {
   absl::Status Report(const load::Workload& workload, load::Trial trial) {
     load::Measurement& run = trial.measurement;
     run.error = workload.Error(trial.answers);
-    run.transport = options_.address.starts_with("shm:") ? "shm" : options_.unary ? "unary" : "stream";
+    run.transport = client::ShmSocketPath(options_.address) ? "shm" : options_.unary ? "unary" : "stream";
     Print(load::TableRow(run));
     json_["runs"].push_back({{"operation", run.operation},
                              {"target", run.target},

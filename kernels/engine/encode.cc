@@ -18,10 +18,6 @@ struct Round {
   uint64_t scratch_bytes = 0;
 };
 
-const WeightSpec& LastWeight(const Operation& operation) {
-  return (operation.down ? operation.down : operation.weight)->spec();
-}
-
 uint64_t ScratchPerToken(const Operation& operation, const Routing& routing) {
   const WeightSpec& first = operation.weight->spec();
   uint64_t per_slot = FloatRows::ForResults(operation.gate ? 2 : 1, first.rows).bytes();
@@ -40,13 +36,10 @@ void AddRows(const HostTensor& tensor, uint64_t first, uint64_t count, uint32_t 
 }
 
 void AddTokens(const Operation& operation, const Share& share, uint64_t first, uint64_t count, Round& round) {
-  Routing& routing = round.routings.emplace_back(share.routing);
-  routing.tokens = count;
-  if (!routing.ids.empty()) routing.ids = routing.ids.subspan(first * routing.slots);
-  if (!routing.router_weights.empty()) routing.router_weights = routing.router_weights.subspan(first * routing.slots);
+  const Routing& routing = round.routings.emplace_back(share.routing.Slice(first, count));
   const uint32_t inputs = routing.inputs_per_token, outputs = operation.down ? 1 : routing.slots;
   AddRows(share.input, first * inputs, count * inputs, operation.weight->spec().columns, round.inputs);
-  AddRows(share.output, first * outputs, count * outputs, LastWeight(operation).rows, round.outputs);
+  AddRows(share.output, first * outputs, count * outputs, operation.result_columns(), round.outputs);
   round.scratch_bytes += count * ScratchPerToken(operation, routing);
 }
 

@@ -94,6 +94,7 @@ struct Operation {
   bool reproducible = false;
 
   bool operator==(const Operation&) const = default;
+  uint32_t result_columns() const { return (down ? down : weight)->spec().rows; }
 };
 
 // One caller's tokens. The engine trusts them: shapes, ids and buffer sizes have been validated.

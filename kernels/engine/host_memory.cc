@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
-#include "kernels/layout/layout.h"
+#include "kernels/formats/rounding.h"
 
 namespace quern {
 namespace {

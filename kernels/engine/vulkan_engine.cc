@@ -116,9 +116,8 @@ absl::StatusOr<std::unique_ptr<HostBuffer>> VulkanEngine::Import(std::span<std::
 }
 
 absl::Duration VulkanEngine::Estimate(const Operation& operation, uint64_t tokens, uint32_t slots) const {
-  const WeightSpec& last = (operation.down ? operation.down : operation.weight)->spec();
   const uint64_t host_floats =
-      tokens * (operation.weight->spec().columns + uint64_t{operation.down ? 1 : slots} * last.rows);
+      tokens * (operation.weight->spec().columns + uint64_t{operation.down ? 1 : slots} * operation.result_columns());
   double seconds = static_cast<double>(host_floats * sizeof(float)) / kBusBytesPerSecond;
   for (const Weight* weight : {operation.weight.get(), operation.gate.get(), operation.down.get()}) {
     if (weight) seconds += ResidentWeight::Of(*weight).planner().RoughSeconds(tokens * slots, operation.precision);

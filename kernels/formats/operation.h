@@ -51,6 +51,12 @@ struct Routing {
   float RouterWeight(uint64_t token, uint32_t slot) const {
     return router_weights.empty() ? 1 : router_weights[token * slots + slot];
   }
+
+  // That of `count` tokens from `first` on.
+  Routing Slice(uint64_t first, uint32_t count) const {
+    const auto cut = [&](auto all) { return all.empty() ? all : all.subspan(first * slots, uint64_t{count} * slots); };
+    return {count, inputs_per_token, slots, cut(ids), cut(router_weights)};
+  }
 };
 
 }  // namespace quern

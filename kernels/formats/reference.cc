@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "kernels/formats/element.h"
+#include "kernels/formats/rounding.h"
 #include "kernels/formats/unpack.h"
 
 namespace quern {
@@ -81,7 +82,7 @@ double Glu(Activation activation, double gate, double up) {
 
 // The worst root mean square of any line, each having `length` results, pooling neighbours up to kMinResults.
 double WorstLine(std::span<const double> squares, size_t length) {
-  const size_t pooled = std::min((kMinResults + length - 1) / length, squares.size());
+  const size_t pooled = std::min(CeilDiv(kMinResults, length), squares.size());
   double worst = 0;
   for (size_t line = 0; line < squares.size(); line += pooled) {
     double sum = 0;

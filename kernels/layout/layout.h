@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/formats/operation.h"
+#include "kernels/formats/rounding.h"
 #include "kernels/formats/unpack.h"
 
 namespace quern {
@@ -14,15 +15,6 @@ inline constexpr uint32_t kTileRows = 16;
 inline constexpr uint32_t kStepColumns = 128;
 inline constexpr uint32_t kUnitColumns = 32;
 inline constexpr uint32_t kTeamLanes = 32;
-
-template <typename T>
-constexpr T CeilDiv(T value, std::type_identity_t<T> divisor) {
-  return (value + divisor - 1) / divisor;
-}
-template <typename T>
-constexpr T RoundUp(T value, std::type_identity_t<T> multiple) {
-  return CeilDiv(value, multiple) * multiple;
-}
 
 enum class CodeKind : uint8_t {
   kLinear,       // An unsigned number of unit_words bits.

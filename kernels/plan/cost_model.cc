@@ -6,7 +6,7 @@
 namespace quern {
 namespace {
 
-// Fitted by least squares to 8,000 launches on an H100 (quern-kernel-bench --sweep), where they forecast within about
+// Fitted by least squares to 6,500 launches on an H100 (quern-kernel-bench --sweep), where they forecast within about
 // 10% and choose within about 3% of the best. Rates are per multiprocessor, so other GPUs scale with their count.
 constexpr double kClock = 1.755e9;
 constexpr double kSchedulers = 4, kMostTeams = 64, kLaneRegisters = 2048;

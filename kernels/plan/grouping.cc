@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/formats/rounding.h"
+
 namespace quern {
 namespace {
 
@@ -25,7 +27,7 @@ void ForEachRoute(std::span<const Routing> routings, Visit visit) {
 Census::Census(const Grouping& grouping) : groups(grouping.groups.size()), routed(grouping.routed) {
   for (const Group& group : grouping.groups) {
     // No tile ends within an eight, beyond the first.
-    const uint32_t count = group.count <= 8 ? group.count : (group.count + 7) / 8 * 8;
+    const uint32_t count = group.count <= 8 ? group.count : RoundUp(group.count, 8);
     auto* entry = std::ranges::lower_bound(entries, count, {}, &Entry::count);
     if (entry == entries.end() || entry->count != count) entry = entries.insert(entry, {count, 0});
     ++entry->groups;

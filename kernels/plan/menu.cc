@@ -8,7 +8,7 @@ namespace {
 using enum Shader;
 using Variants = std::vector<Variant>;
 
-// Of 48 tilings swept on an H100, the best of these was within 0.4% of the best of all, over 120 products.
+// Over 127 products on an H100, these came within 0.4% of a sweep of 36 to 48 tilings, in the geometric mean.
 Variants RegisterTilings(const Layout& layout) {
   Variants variants = {{kCoopmat, 4, 1, 8},        {kCoopmat, 16, 1, 8},       {kCoopmat, 4, 2, 8},
                        {kCoopmat, 4, 1, 16},       {kCoopmat, 16, 1, 16},      {kCoopmat, 8, 2, 16},

@@ -59,8 +59,7 @@ bool Planner::Serves(Shader shader, Precision precision) const {
 
 bool Planner::Allows(const Rules& rules, const Variant& variant) const {
   if (!rules.order) return Serves(variant.shader, rules.precision);
-  return variant.shader == rules.order->shader &&
-         rules.order->teams_k <= (variant.teams_can_divide_k() ? variant.teams : 1);
+  return variant.shader == rules.order->shader && rules.order->teams_k <= variant.most_teams_k();
 }
 
 void Planner::ForEachLaunch(const Rules& rules, const Census& census, uint32_t width, uint32_t runs,
@@ -70,7 +69,7 @@ void Planner::ForEachLaunch(const Rules& rules, const Census& census, uint32_t w
                  routed = std::min<uint64_t>(uint64_t{runs} * width, census.routed);
   for (const Variant& variant : std::ranges::equal_range(menu_, width, {}, &Variant::tokens)) {
     if (!Allows(rules, variant)) continue;
-    for (uint32_t teams_k = 1; teams_k <= (variant.teams_can_divide_k() ? variant.teams : 1); teams_k *= 2) {
+    for (uint32_t teams_k = 1; teams_k <= variant.most_teams_k(); teams_k *= 2) {
       if (rules.order && teams_k != rules.order->teams_k) continue;
       for (const uint32_t more : {1, 2, 3, 4, 6, 8, 16}) {
         const Launch launch{variant, teams_k, CeilDiv(steps, CeilDiv(steps, least_splits * more))};

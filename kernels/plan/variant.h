@@ -36,6 +36,7 @@ struct Variant {
 
   Form form() const;
   bool teams_can_divide_k() const;
+  uint32_t most_teams_k() const { return teams_can_divide_k() ? teams : 1; }
   uint32_t shared_fragments() const;
   bool Fits(const DeviceFacts& facts, const Layout& layout) const;
   std::vector<uint32_t> Constants(const DeviceFacts& facts, const Layout& layout) const;

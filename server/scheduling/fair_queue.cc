@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/formats/rounding.h"
+
 namespace quern {
 namespace {
 
@@ -10,17 +12,9 @@ constexpr double kWorthwhileCut = 0.7;
 // Cuts at multiples of this leave whole tiles, and tensors aligned to 16 bytes.
 constexpr uint64_t kTokenStep = 16;
 
-uint64_t DivideUp(uint64_t value, uint64_t divisor) { return (value + divisor - 1) / divisor; }
-
 Share PartOf(const Job& job, uint32_t first, uint32_t tokens) {
   Share part = job.share;
-  const auto of_tokens = [&](auto values) {
-    const size_t slots = part.routing.slots;
-    return values.empty() ? values : values.subspan(first * slots, tokens * slots);
-  };
-  part.routing.tokens = tokens;
-  part.routing.ids = of_tokens(part.routing.ids);
-  part.routing.router_weights = of_tokens(part.routing.router_weights);
+  part.routing = job.share.routing.Slice(first, tokens);
   part.input.offset += first * job.input_token_bytes;
   part.output.offset += first * job.output_token_bytes;
   return part;
@@ -69,7 +63,7 @@ Batch FairQueue::Take(absl::Duration slice) {
       if (job->operation != lead.operation) continue;
       rows += uint64_t{job->share.routing.tokens - job->tokens_taken_} * job->share.routing.slots;
     }
-    const auto [tokens, estimate] = CutToSlice(lead, DivideUp(rows, slots), slice);
+    const auto [tokens, estimate] = CutToSlice(lead, CeilDiv(rows, slots), slice);
     if (!batch.products.empty() && batch.estimate + estimate > slice) break;
     batch.estimate += estimate;
     current_turn_ = waiting_.front().turn;
@@ -89,8 +83,8 @@ FairQueue::Cut FairQueue::CutToSlice(const Job& lead, uint64_t tokens, absl::Dur
   };
   Cut whole = cut_at(tokens);
   while (whole.estimate > slice && whole.tokens > 1) {
-    const uint64_t half = DivideUp(whole.tokens, 2);
-    const Cut part = cut_at(half > 4 * kTokenStep ? DivideUp(half, kTokenStep) * kTokenStep : half);
+    const uint64_t half = CeilDiv(whole.tokens, 2);
+    const Cut part = cut_at(half > 4 * kTokenStep ? RoundUp(half, kTokenStep) : half);
     if (part.estimate > kWorthwhileCut * whole.estimate) break;
     whole = part;
   }
@@ -105,7 +99,7 @@ void FairQueue::TakeProduct(uint64_t rows, Batch& batch) {
     if (rows == 0 || job.operation != product.operation) return false;
     const Routing& routing = job.share.routing;
     const uint32_t left = routing.tokens - job.tokens_taken_;
-    const uint32_t tokens = divisible_ ? std::min<uint64_t>(left, DivideUp(rows, routing.slots)) : left;
+    const uint32_t tokens = divisible_ ? std::min<uint64_t>(left, CeilDiv(rows, routing.slots)) : left;
     product.shares.push_back(PartOf(job, job.tokens_taken_, tokens));
     batch.jobs.push_back(&job);
     job.tokens_taken_ += tokens;
